@@ -1,0 +1,3 @@
+from dab_mm.cli import main
+
+main()

@@ -1,0 +1,25 @@
+"""All that exists only because of an upstream version. Nothing outside this package checks one."""
+
+import sys
+from importlib.util import find_spec
+
+from dab_mm.compat.mmcv_ext import StandInFinder
+from dab_mm.errors import InputError
+
+
+def install() -> None:
+    """Make mmdet importable on mmcv-lite, and ``mmdet::`` bases readable on any setuptools."""
+    sys.meta_path.append(StandInFinder())  # last, so that compiled mmcv wins
+    if find_spec("mmengine") and not find_spec("pkg_resources"):
+        from dab_mm.compat.config_bases import find_bases_with_importlib
+
+        find_bases_with_importlib()
+
+
+def require_stack() -> None:
+    """Stop with a hint unless the OpenMMLab packages are installed."""
+    if missing := [name for name in ("mmcv", "mmdet", "mmengine") if not find_spec(name)]:
+        raise InputError(
+            f"{', '.join(missing)} not installed: install dab-mm with its extra, as in "
+            "pip install '.[lite]', to get MMDetection without a compiler"
+        )

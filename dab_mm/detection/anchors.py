@@ -1,0 +1,48 @@
+"""Anchors: normalised points (x, y) or boxes (cx, cy, w, h)."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from mmdet.models.layers import inverse_sigmoid
+from torch import Tensor, nn
+
+from dab_mm.weights import Weights
+
+LOGIT_EPS = 1e-3  # the authors'; MMDetection's decoder and transformers have 1e-5
+
+
+def refine(anchors: Tensor, box_mlp: nn.Module, content: Tensor) -> Tensor:
+    """The boxes [..., 4] that `box_mlp` makes of `content`, as steps from `anchors`' logits."""
+    # In bfloat16 a coordinate would be off by several pixels.
+    with torch.autocast(content.device.type, enabled=False):
+        steps = box_mlp(content.to(anchors.dtype))
+    logits = inverse_sigmoid(anchors, LOGIT_EPS)
+    return (steps + F.pad(logits, (0, 4 - anchors.shape[-1]))).sigmoid()
+
+
+class FrozenCentreAnchors(nn.Module):
+    """A table of anchor logits whose x and y are drawn uniformly and never change.
+
+    They are a tensor of their own, out of reach of weight decay too. In a state dict the table is
+    one `weight`, as it is for anchors that are learned whole.
+    """
+
+    def __init__(self, num_anchors: int, query_dim: int) -> None:
+        super().__init__()
+        centres = inverse_sigmoid(torch.rand(num_anchors, 2), LOGIT_EPS)
+        self.centres = nn.Parameter(centres, requires_grad=False)
+        sizes = torch.randn(num_anchors, query_dim - 2)
+        self.sizes = nn.Parameter(sizes, requires_grad=query_dim > 2)
+
+    @property
+    def weight(self) -> Tensor:
+        return torch.cat([self.centres.detach(), self.sizes], 1)
+
+    def _save_to_state_dict(self, destination: Weights, prefix: str, keep_vars: bool) -> None:
+        destination[f"{prefix}weight"] = self.weight.detach()
+
+    def _load_from_state_dict(self, state_dict: Weights, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        if (table := state_dict.pop(f"{prefix}weight", None)) is not None:
+            state_dict[f"{prefix}centres"], state_dict[f"{prefix}sizes"] = table.tensor_split([2], 1)
+        super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -1,0 +1,31 @@
+"""Layers that the models share. Their parameters have MMDetection's names.
+
+Shapes, here and in the models: B images, S image tokens, Q queries, D channels, L decoder layers,
+C classes, G true boxes, H and W a map's height and width.
+"""
+
+from dab_mm.layers.attention import MultiheadAttention
+from dab_mm.layers.conditional_attention import (
+    ConditionalCrossAttention,
+    ConditionalSelfAttention,
+    ModulatedHWCrossAttention,
+)
+from dab_mm.layers.encoder import ImageTokens, ScaledPositionEncoder, TransformerEncoder
+from dab_mm.layers.feedforward import FFN, MLP, Linear
+from dab_mm.layers.position import SinePositionalEncoding
+from dab_mm.layers.resnet import ResNet
+
+__all__ = [
+    "FFN",
+    "MLP",
+    "ConditionalCrossAttention",
+    "ConditionalSelfAttention",
+    "ImageTokens",
+    "Linear",
+    "ModulatedHWCrossAttention",
+    "MultiheadAttention",
+    "ResNet",
+    "ScaledPositionEncoder",
+    "SinePositionalEncoding",
+    "TransformerEncoder",
+]

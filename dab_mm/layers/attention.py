@@ -1,0 +1,67 @@
+"""DETR's attention, in which position is added to content."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from dab_mm.errors import InputError
+from dab_mm.ops.attention import attend
+from dab_mm.ops.onednn import linear
+from dab_mm.registry import MODELS
+
+
+class Attention(nn.Module):
+    """The settings of any attention. As in mmcv, `forward` includes the residual.
+
+    `attn_drop` acts on the attention weights and `proj_drop` on the output; `dropout` sets both.
+    """
+
+    def __init__(
+        self,
+        embed_dims: int,
+        num_heads: int,
+        attn_drop: float = 0.0,
+        proj_drop: float = 0.0,
+        dropout: float = 0.0,
+        batch_first: bool = True,
+    ) -> None:
+        super().__init__()
+        if not batch_first:
+            raise InputError("attention needs batch_first=True")
+        if embed_dims % num_heads:
+            raise InputError(f"embed_dims={embed_dims} can't be split into {num_heads} heads")
+        self.embed_dims = embed_dims
+        self.num_heads = num_heads
+        self.attn_drop = attn_drop or dropout
+        self.proj_drop = nn.Dropout(proj_drop or dropout)
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        return x.reshape(*x.shape[:-1], self.num_heads, x.shape[-1] // self.num_heads)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None) -> Tensor:
+        query, key, value = map(self.split_heads, (query, key, value))
+        return attend(query, key, value, padding, self.attn_drop if self.training else 0.0)
+
+
+@MODELS.register_module()
+class MultiheadAttention(Attention):
+    """mmcv's `MultiheadAttention`, on the fused kernel."""
+
+    def __init__(self, embed_dims: int, num_heads: int, **options: Any) -> None:
+        super().__init__(embed_dims, num_heads, **options)
+        self.attn = nn.MultiheadAttention(embed_dims, num_heads)  # only holds the weights
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        query_pos: Tensor,
+        key_pos: Tensor,
+        key_padding_mask: Tensor | None = None,
+    ) -> Tensor:
+        inputs = (query + query_pos, key + key_pos, key)
+        weights, biases = self.attn.in_proj_weight.chunk(3), self.attn.in_proj_bias.chunk(3)
+        queries, keys, values = map(linear, inputs, weights, biases)
+        attended = self.attend(queries, keys, values, key_padding_mask)
+        output = linear(attended, self.attn.out_proj.weight, self.attn.out_proj.bias)
+        return query + self.proj_drop(output)

@@ -1,0 +1,56 @@
+"""Linear layers and stacks of them."""
+
+from itertools import pairwise
+
+from mmcv.cnn import build_activation_layer
+from torch import Tensor, nn
+
+from dab_mm.ops.onednn import linear
+from dab_mm.registry import MODELS, PartConfig
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+class MLP(nn.Module):
+    """Linear layers through the given widths, with ReLU between them."""
+
+    def __init__(self, *widths: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(Linear(*pair) for pair in pairwise(widths))
+
+    def forward(self, x: Tensor) -> Tensor:
+        *hidden_layers, output_layer = self.layers
+        for layer in hidden_layers:
+            x = layer(x).relu()
+        return output_layer(x)
+
+
+@MODELS.register_module()
+class FFN(nn.Module):
+    """A transformer layer's feed-forward network, with its residual unless told otherwise."""
+
+    def __init__(
+        self,
+        embed_dims: int = 256,
+        feedforward_channels: int = 1024,
+        num_fcs: int = 2,
+        act_cfg: PartConfig | None = None,
+        ffn_drop: float = 0.0,
+        add_identity: bool = True,
+    ) -> None:
+        super().__init__()
+        widths = [embed_dims] + [feedforward_channels] * (num_fcs - 1)
+        activation = act_cfg or dict(type="ReLU")
+        hidden_layers = [
+            nn.Sequential(Linear(*pair), build_activation_layer(activation), nn.Dropout(ffn_drop))
+            for pair in pairwise(widths)
+        ]
+        output_layer = Linear(widths[-1], embed_dims)
+        self.layers = nn.Sequential(*hidden_layers, output_layer, nn.Dropout(ffn_drop))
+        self.add_identity = add_identity
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.layers(x) if self.add_identity else self.layers(x)
