@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from dab_mm.errors import InputError
 from dab_mm.ops.attention import attend
-from dab_mm.ops.onednn import linear
+from dab_mm.ops.linear import linear
 from dab_mm.registry import MODELS
 
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 from mmcv.cnn import build_activation_layer
 from torch import Tensor, nn
 
-from dab_mm.ops.onednn import linear
+from dab_mm.ops.linear import linear
 from dab_mm.registry import MODELS, PartConfig
 
 

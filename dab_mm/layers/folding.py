@@ -1,15 +1,15 @@
-"""A convolution, its frozen batch norm, a shortcut and ReLU as one operation on the CPU."""
+"""Frozen batch norm, folded into the convolution before it."""
 
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dab_mm.ops.onednn import Geometry, PackedConv
+from dab_mm.ops.convolution import Geometry, fused_conv
+from dab_mm.ops.onednn import needs_grad
 
-# Kept outside the modules, because oneDNN's tensors can be neither copied nor pickled.
-_packed: WeakKeyDictionary[nn.Conv2d, tuple[object, PackedConv]] = WeakKeyDictionary()
+# Outside the modules, so that a copied or pickled model carries none of it.
+_folded: WeakKeyDictionary[nn.Module, tuple[object, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
 
 
 def folded_conv(
@@ -21,29 +21,23 @@ def folded_conv(
 ) -> Tensor:
     """``relu(norm(conv(x)) + shortcut)`` for a channels-last `x`. It may overwrite `shortcut`."""
     sources = [conv.weight, norm.weight, norm.bias, norm.running_mean, norm.running_var]
-    inputs = [tensor for tensor in (x, shortcut, *sources) if tensor is not None]
-    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
-        return _packed_conv(x, conv, norm, sources)(x, relu, shortcut)
-
-    _packed.pop(conv, None)
-    weight, bias = (tensor.to(x.dtype) for tensor in _fold(conv, norm))
-    y = F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
-    if shortcut is not None:
-        y += shortcut
-    return y.relu_() if relu else y
-
-
-def _fold(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
-    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    return conv.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
-
-
-def _packed_conv(x: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d, sources: list) -> PackedConv:
+    if needs_grad(x, shortcut, *sources):
+        _folded.pop(conv, None)
+        weight, bias = _fold(x.dtype, norm.eps, *sources)
+    else:
+        stamp = (x.dtype, norm.eps, *map(_stamp, sources))
+        if conv not in _folded or _folded[conv][0] != stamp:
+            _folded[conv] = stamp, _fold(x.dtype, norm.eps, *sources)
+        weight, bias = _folded[conv][1]
     geometry = Geometry(conv.padding, conv.stride, conv.dilation, conv.groups)
-    stamp = (x.dtype, geometry, norm.eps, [_stamp(tensor) for tensor in sources])
-    if conv not in _packed or _packed[conv][0] != stamp:
-        _packed[conv] = stamp, PackedConv(*_fold(conv, norm), geometry, x)
-    return _packed[conv][1]
+    return fused_conv(x, weight, bias, geometry, relu, shortcut)
+
+
+def _fold(dtype: torch.dtype, eps: float, *sources: Tensor) -> tuple[Tensor, Tensor]:
+    weight, gain, shift, mean, variance = sources
+    scale = gain * (variance + eps).rsqrt()
+    weight = (weight * scale[:, None, None, None]).to(dtype, memory_format=torch.channels_last)
+    return weight, (shift - mean * scale).to(dtype)
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int, float]:

@@ -1,7 +1,15 @@
 """Multi-head attention on projected queries, keys and values."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from dab_mm.ops.linear import linear
+from dab_mm.ops.onednn import fast_dtype
+
+# The numbers of scores in a head for which oneDNN beats PyTorch's fused kernel: enough to pay for
+# the calls, and few enough to stay in the cache.
+_ONEDNN_SCORES = range(2**17, 2**21)
 
 
 def attend(
@@ -11,15 +19,34 @@ def attend(
 
     `key_padding` [B, S] is True at keys to leave out. Returns the heads joined, [B, Q, heads * V].
     """
+    on_onednn = fast_dtype(query) == torch.float32
+    by_head = on_onednn and query.shape[1] * key.shape[1] in _ONEDNN_SCORES
+    kernel = _attend_by_head if by_head else _attend_fused
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    return kernel(query, key, value, key_padding, dropout).transpose(1, 2).flatten(2)
+
+
+def _attend_fused(
+    query: Tensor, key: Tensor, value: Tensor, key_padding: Tensor | None, dropout: float
+) -> Tensor:
     value_width = value.shape[-1]
-    if value.device.type == "cpu" and value_width < key.shape[-1]:
-        # The fused CPU kernel, which never stores the scores, needs equal widths.
+    if value.is_cpu and value_width < key.shape[-1]:  # the CPU kernel needs equal widths
         value = F.pad(value, (0, key.shape[-1] - value_width))
-    attended = F.scaled_dot_product_attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        attn_mask=None if key_padding is None else ~key_padding[:, None, None],
-        dropout_p=dropout,
-    )
-    return attended[..., :value_width].transpose(1, 2).flatten(2)
+    allowed = None if key_padding is None else ~key_padding[:, None, None]
+    return F.scaled_dot_product_attention(query, key, value, allowed, dropout)[..., :value_width]
+
+
+def _attend_by_head(
+    query: Tensor, key: Tensor, value: Tensor, key_padding: Tensor | None, dropout: float
+) -> Tensor:
+    """A head is two linear layers: the keys, with the padding as their bias, then the values."""
+    query = query * query.shape[-1] ** -0.5
+    biases = key.new_zeros(key.shape[0], key.shape[2])
+    if key_padding is not None:
+        biases.masked_fill_(key_padding, -torch.inf)
+    heads = [
+        linear(F.dropout(linear(queries, keys, bias).softmax(-1), dropout), values.T)
+        for bias, *image in zip(biases, query, key, value.contiguous(), strict=True)
+        for queries, keys, values in zip(*image, strict=True)
+    ]
+    return torch.stack(heads).unflatten(0, query.shape[:2])
