@@ -2,12 +2,19 @@
 data_root = "data/coco/"
 
 any_scale = dict(
-    type="RandomChoiceResize", scales=[(side, 1333) for side in range(480, 801, 32)], keep_ratio=True
+    type="RandomChoiceResize",
+    scales=[(side, 1333) for side in range(480, 801, 32)],
+    keep_ratio=True,
 )
 crop = [
-    dict(type="RandomChoiceResize", scales=[(400, 4200), (500, 4200), (600, 4200)], keep_ratio=True),
     dict(
-        type="RandomCrop", crop_type="absolute_range", crop_size=(384, 600), allow_negative_crop=True
+        type="RandomChoiceResize", scales=[(400, 4200), (500, 4200), (600, 4200)], keep_ratio=True
+    ),
+    dict(
+        type="RandomCrop",
+        crop_type="absolute_range",
+        crop_size=(384, 600),
+        allow_negative_crop=True,
     ),
 ]
 train_pipeline = [
@@ -59,6 +66,8 @@ val_dataloader = dict(
 test_dataloader = val_dataloader
 
 val_evaluator = dict(
-    type="dab_mm.CocoMetric", ann_file=data_root + "annotations/instances_val2017.json", metric="bbox"
+    type="dab_mm.CocoMetric",
+    ann_file=data_root + "annotations/instances_val2017.json",
+    metric="bbox",
 )
 test_evaluator = val_evaluator

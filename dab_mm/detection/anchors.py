@@ -44,5 +44,7 @@ class FrozenCentreAnchors(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Weights, prefix: str, *rest: Any) -> None:  # type: ignore[override]
         if (table := state_dict.pop(f"{prefix}weight", None)) is not None:
-            state_dict[f"{prefix}centres"], state_dict[f"{prefix}sizes"] = table.tensor_split([2], 1)
+            state_dict[f"{prefix}centres"], state_dict[f"{prefix}sizes"] = table.tensor_split(
+                [2], 1
+            )
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -41,7 +41,9 @@ class DABDETR(TransformerDetector):
         super().__init__(decoder=decoder, bbox_head=bbox_head, **parts)
         anchor_table = FrozenCentreAnchors if with_random_refpoints else nn.Embedding
         self.query_embedding = anchor_table(num_queries, self.decoder.query_dim)
-        self.patterns = nn.Embedding(num_patterns, self.decoder.embed_dims) if num_patterns else None
+        self.patterns = (
+            nn.Embedding(num_patterns, self.decoder.embed_dims) if num_patterns else None
+        )
 
     def decode(self, memory: ImageTokens) -> tuple[Tensor, Tensor]:
         anchors = self.query_embedding.weight.sigmoid()

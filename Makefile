@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN = .venv/bin
+CLASSIC = .venv-classic
+
+.PHONY: demo test test-classic benchmark
+
+demo: .venv/.installed-lite
+	$(BIN)/dab-mm demo
+
+test: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+# torch 2.1, NumPy 1 and compiled mmcv, from conda-forge.
+test-classic: $(CLASSIC)/.installed
+	$(CLASSIC)/bin/python -m pytest
+
+benchmark: .venv/.installed-lite
+	$(BIN)/python benchmarks/speed.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed-lite .venv/.installed-dev: .venv/.installed-%: pyproject.toml setup.py | $(BIN)/python
+	$(BIN)/pip install --editable '.[lite,$*]'
+	touch $@
+
+$(CLASSIC)/bin/python:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(CLASSIC) --channel conda-forge \
+		python=3.10 'mmcv=2.1.0=cpu*' mmdet=3.3.0 mmengine torchvision pip
+
+$(CLASSIC)/.installed: pyproject.toml setup.py | $(CLASSIC)/bin/python
+	$(CLASSIC)/bin/python -m pip install --editable '.[test]'
+	touch $@

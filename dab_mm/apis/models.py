@@ -1,0 +1,60 @@
+"""From a checkpoint to a model, or to a checkpoint of ours."""
+
+import copy
+from pathlib import Path
+
+import torch
+from mmdet.registry import MODELS
+from mmengine import Config, DefaultScope
+from mmengine.device import get_device
+from mmengine.model import BaseModel
+
+from dab_mm.apis.config_edits import set_classes, set_precision
+from dab_mm.checkpoints import native
+from dab_mm.checkpoints.checkpoint import misfit_error
+from dab_mm.checkpoints.reading import read_checkpoint
+from dab_mm.checkpoints.stored_config import inference_config
+from dab_mm.config_files import read_config
+
+
+def load_model(
+    checkpoint: str | Path,
+    config: str | Path | Config | None = None,
+    device: str | torch.device | None = None,
+    precision: str = "fp32",
+) -> BaseModel:
+    """The MMDetection model of a checkpoint, in evaluation mode, with `cfg` and `dataset_meta`.
+
+    Args:
+        checkpoint: Ours, the authors' or MMDetection's file, a Hugging Face folder, or
+            ``hf://OWNER/NAME``. No code from it is run.
+        config: A file, the bare name of one of ours, or a `Config`. By default, the one that the
+            checkpoint stores or implies.
+        device: By default a GPU, if there is one.
+        precision: ``fp32`` or ``bf16``.
+
+    Raises:
+        InputError: The checkpoint can't be read, or doesn't fit the config.
+    """
+    stored = read_checkpoint(checkpoint)
+    if config is None:
+        cfg = Config(inference_config(stored))
+    else:
+        cfg = copy.deepcopy(config) if isinstance(config, Config) else read_config(config)
+    set_precision(cfg, precision)
+    if DefaultScope.get_current_instance() is None:  # MMDetection's pipelines need one
+        DefaultScope.get_instance("dab_mm", scope_name="mmdet")
+    model = MODELS.build({**cfg.model, "_scope_": cfg.get("default_scope", "mmdet")})
+    if faults := stored.load_into(model, cfg.model):
+        raise misfit_error(stored.source, faults)
+
+    classes = stored.classes or tuple(map(str, range(model.bbox_head.num_classes)))
+    set_classes(cfg, classes)
+    model.cfg, model.dataset_meta = cfg, {"classes": classes}
+    return model.to(device or get_device()).eval()
+
+
+def convert(source: str | Path, out: Path, config: str | Path | None = None) -> None:
+    """Write `source` as a checkpoint of ours, without any training state."""
+    model = load_model(source, config, device="cpu")
+    native.write(out, model.state_dict(), model.cfg.to_dict(), model.dataset_meta["classes"])

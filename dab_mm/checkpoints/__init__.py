@@ -1,0 +1,1 @@
+"""Reading ours and others' checkpoints without running code from them, and writing ours."""

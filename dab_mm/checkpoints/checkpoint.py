@@ -1,0 +1,72 @@
+"""A checkpoint of any origin, in MMDetection's terms, and how it goes into a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from dab_mm.errors import InputError
+from dab_mm.weights import Weights, misfits, shapes_of
+
+# Settings that change a model's outputs but no tensor's shape, with their defaults.
+_UNSEEN_SETTINGS = {
+    "backbone.dc5": False,
+    "backbone.strides": [1, 2, 2, 2],
+    "backbone.dilations": [1, 1, 1, 1],
+    "backbone.style": "pytorch",
+    "positional_encoding.temperature": 10000,
+    "encoder.layer_cfg.self_attn_cfg.num_heads": None,
+    "encoder.layer_cfg.ffn_cfg.act_cfg.type": "ReLU",
+    "decoder.layer_cfg.cross_attn_cfg.num_heads": None,
+    "decoder.iter_update": True,
+}
+
+
+@dataclass
+class Checkpoint:
+    source: str
+    weights: Weights
+    config: dict[str, Any] | None = None  # plain data, not yet checked
+    classes: tuple[str, ...] | None = None
+    contents: dict[str, Any] = field(default_factory=dict)  # a runner's file, whole
+    why_no_config: str = "it stores no config"
+
+    def load_into(self, model: nn.Module, model_config: Mapping[str, Any] | None) -> list[str]:
+        """Load the tensors that fit. Returns a sentence for each way in which the rest don't."""
+        wanted = model.state_dict()
+        fitting = {
+            name: tensor
+            for name, tensor in self.weights.items()
+            if name not in wanted or tensor.shape == wanted[name].shape
+        }
+        model.load_state_dict(fitting, strict=False)
+        faults = misfits(model, shapes_of(self.weights))
+        if not fitting.keys() & wanted.keys():
+            raise misfit_error(self.source, faults)
+        return faults + self._other_settings(model_config)
+
+    def _other_settings(self, model_config: Mapping[str, Any] | None) -> list[str]:
+        if not (self.config and model_config):
+            return []
+        faults = []
+        for path, default in _UNSEEN_SETTINGS.items():
+            trained = _setting(self.config["model"], path, default)
+            built = _setting(model_config, path, default)
+            if trained != built:
+                faults.append(f"{path} is {trained} in the file and {built} in the config")
+        return faults
+
+
+def misfit_error(source: str, faults: list[str]) -> InputError:
+    return InputError("\n- ".join([f"{source} doesn't fit the model:", *faults]))
+
+
+def _setting(config: Any, path: str, default: Any) -> Any:
+    for key in path.split("."):
+        if not isinstance(config, Mapping) or key not in config:
+            return default
+        config = config[key]
+    if path.endswith("temperature") and isinstance(config, list | tuple) and len(set(config)) == 1:
+        return config[0]
+    return list(config) if isinstance(config, tuple) else config

@@ -1,0 +1,118 @@
+"""DETR and DAB-DETR as transformers 4 and 5 save them, and ResNets from there or from timm."""
+
+import re
+from typing import Any
+
+import torch
+
+from dab_mm.checkpoints.checkpoint import Checkpoint
+from dab_mm.checkpoints.foreign import (
+    COCO_CLASSES,
+    COCO_IDS,
+    COCO_ROWS,
+    config_for,
+    cut_to_coco_classes,
+    rename,
+)
+from dab_mm.errors import InputError
+from dab_mm.weights import Weights
+
+_RESNET = [
+    (r"^model\.backbone\.(conv_encoder\.)?model\.(_backbone\.)?|^resnet\.", "backbone."),
+    (r"\.embedder\.embedder\.", ".layer.0."),
+    *((rf"\.encoder\.stages\.{index}\.layers\.", f".layer{index + 1}.") for index in range(4)),
+    *((rf"\.layer\.{index}\.convolution\.", f".conv{index + 1}.") for index in range(3)),
+    *((rf"\.layer\.{index}\.normalization\.", f".bn{index + 1}.") for index in range(3)),
+    (r"\.shortcut\.convolution\.", ".downsample.0."),
+    (r"\.shortcut\.normalization\.", ".downsample.1."),
+]
+_SHARED = [
+    *_RESNET,
+    (r"^model\.", ""),
+    (r"^input_projection\.", "neck.convs.0.conv."),
+    (r"^query_(position|refpoint)_embeddings\.", "query_embedding."),
+    (r"^(class_labels_classifier|class_embed)\.", "bbox_head.fc_cls."),
+    (r"^decoder\.layernorm\.", "decoder.post_norm."),
+    (r"\.mlp\.", "."),
+    (r"\.fc1\.", ".ffn.layers.0.0."),
+    (r"\.activation_fn\.", ".ffn.layers.0.1."),
+    (r"\.fc2\.", ".ffn.layers.1."),
+    (r"\.(self_attn\.)?self_attn_layer_norm\.", ".norms.0."),
+    (r"\.(encoder_attn|cross_attn\.cross_attn)_layer_norm\.", ".norms.1."),
+    (r"^(encoder.*)\.final_layer_norm\.", r"\1.norms.1."),
+    (r"\.final_layer_norm\.", ".norms.2."),
+    (r"\.encoder_attn\.", ".cross_attn."),
+    (r"_attn\.o(ut)?_proj\.", "_attn.attn.out_proj."),
+]
+_RENAMES = {
+    "detr": [
+        *_SHARED,
+        (r"^bbox_predictor\.layers\.0\.", "bbox_head.reg_ffn.layers.0.0."),
+        (r"^bbox_predictor\.layers\.1\.", "bbox_head.reg_ffn.layers.1."),
+        (r"^bbox_predictor\.layers\.2\.", "bbox_head.fc_reg."),
+    ],
+    "dab-detr": [
+        *_SHARED,
+        (r"^(bbox_predictor|decoder\.bbox_embed)\.", "bbox_head.fc_reg."),
+        (r"\.(self|cross)_attn\.output_proj\.", ".out_proj."),
+        (r"\.(self|cross)_attn_(q|k)(?:uery|ey)_", r".\2"),
+        (r"\.(self|cross)_attn_value_", ".v_"),
+    ],
+}
+
+
+def read(source: str, weights: Weights, settings: dict[str, Any]) -> Checkpoint:
+    """`settings` is the folder's config.json."""
+    model_type = settings.get("model_type")
+    if model_type not in _RENAMES:
+        reason = f"it is a {model_type or 'timm'} model, not DETR or DAB-DETR"
+        return Checkpoint(source, rename(source, weights, _RESNET), why_no_config=reason)
+    weights = _join_projections(rename(source, weights, _RENAMES[model_type]))
+
+    num_rows = len(weights["bbox_head.fc_cls.bias"]) - (model_type == "detr")
+    labels = settings.get("id2label") or {}
+    names = [labels.get(str(row), f"LABEL_{row}") for row in range(num_rows)]
+    unnamed = all(name.startswith("LABEL_") for name in names)
+    classes = None if unnamed else tuple(names)
+    if num_rows == COCO_ROWS and (unnamed or tuple(names[i] for i in COCO_IDS) == COCO_CLASSES):
+        cut_to_coco_classes(weights)
+        classes = COCO_CLASSES
+
+    found = _backbone_settings(source, settings)
+    if model_type == "dab-detr":
+        temperatures = settings["temperature_height"], settings["temperature_width"]
+        found["positional_encoding.temperature"] = temperatures
+        found["with_random_refpoints"] = settings["random_refpoints_xy"]
+        if scale := settings.get("sine_position_embedding_scale"):
+            found["positional_encoding.scale"] = scale
+    config = config_for(
+        weights,
+        num_heads=(settings["encoder_attention_heads"], settings["decoder_attention_heads"]),
+        activation=settings["activation_function"],
+        dropout=settings["dropout"],
+        settings=found,
+    )
+    return Checkpoint(source, weights, config, classes)
+
+
+def _join_projections(weights: Weights) -> Weights:
+    """PyTorch's attention keeps the query, key and value projections in one tensor."""
+    for name in list(weights):
+        if found := re.fullmatch(r"(.*)\.q_proj\.(weight|bias)", name):
+            attention, kind = found.groups()
+            parts = [weights.pop(f"{attention}.{letter}_proj.{kind}") for letter in "qkv"]
+            weights[f"{attention}.attn.in_proj_{kind}"] = torch.cat(parts)
+    return weights
+
+
+def _backbone_settings(source: str, settings: dict[str, Any]) -> dict[str, Any]:
+    backbone = settings.get("backbone_config") or {}
+    if backbone.get("model_type") == "resnet":  # transformers' own, which ignores `dilation`
+        strides = (2 if backbone.get("downsample_in_first_stage") else 1, 2, 2, 2)
+        style = "caffe" if backbone.get("downsample_in_bottleneck") else "pytorch"
+        return {"backbone.strides": strides, "backbone.style": style}
+    name = backbone.get("backbone") or settings.get("backbone") or backbone.get("model_type")
+    if not re.fullmatch(r"(microsoft/|timm/|tv_)?resnet-?\d+(\..*)?", name or "resnet50"):
+        raise InputError(f"{source}: its backbone is {name}, and only plain ResNets are read")
+    dilated = backbone.get("output_stride") == 16 if backbone else settings.get("dilation")
+    return {"backbone.dc5": bool(dilated)}

@@ -1,0 +1,62 @@
+"""From the name of a checkpoint to a file on this machine."""
+
+from hashlib import sha256
+from pathlib import Path
+from urllib.parse import urlparse
+
+import torch.hub
+from huggingface_hub import snapshot_download
+from mmengine.runner import checkpoint as model_zoos
+
+from dab_mm.errors import InputError
+
+HUGGING_FACE_FILES = ("model.safetensors", "pytorch_model.bin")
+_MODEL_ZOOS = {
+    "torchvision": model_zoos.get_torchvision_models,
+    "open-mmlab": model_zoos.get_external_models,
+    "mmcls": model_zoos.get_mmcls_models,
+}
+
+
+def locate(source: str) -> Path:
+    """The weights file that `source` names, downloaded if need be."""
+    scheme, is_remote, name = source.partition("://")
+    if is_remote:
+        try:
+            path = _download(scheme, name)
+        except (OSError, ValueError) as error:
+            raise InputError(f"{source}: can't be fetched: {error}") from error
+    else:
+        path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        raise InputError(f"{source}: no such file or folder")
+    for file in HUGGING_FACE_FILES:
+        if (path / file).is_file():
+            return path / file
+    raise InputError(f"{source}: holds neither {' nor '.join(HUGGING_FACE_FILES)}")
+
+
+def _download(scheme: str, name: str) -> Path:
+    if scheme == "hf":
+        for file in HUGGING_FACE_FILES:
+            folder = Path(snapshot_download(name, allow_patterns=["config.json", file]))
+            if (folder / file).is_file():
+                break
+        return folder
+    if scheme in ("http", "https"):
+        return _download_url(f"{scheme}://{name}")
+    if scheme in _MODEL_ZOOS and (url := _MODEL_ZOOS[scheme]().get(name)):
+        return _download_url(url)
+    raise ValueError("no such model is known")
+
+
+def _download_url(url: str) -> Path:
+    # A folder for each address, because many files are called checkpoint.pth.
+    folder = Path(torch.hub.get_dir(), "dab_mm", sha256(url.encode()).hexdigest()[:16])
+    path = folder / Path(urlparse(url).path).name
+    if not path.is_file():
+        folder.mkdir(parents=True, exist_ok=True)
+        torch.hub.download_url_to_file(url, str(path))
+    return path

@@ -1,0 +1,20 @@
+"""``dab-mm convert``."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+CHECKPOINT_HELP = "ours, the authors', MMDetection's, a Hugging Face folder, or hf://OWNER/NAME"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", help=CHECKPOINT_HELP)
+    parser.add_argument("out", type=Path, help="the .pth file to write")
+    parser.add_argument("--config", help="needed where SOURCE neither stores nor implies one")
+    parser.set_defaults(run=run)
+
+
+def run(options: Namespace) -> None:
+    from dab_mm.apis.models import convert
+
+    convert(options.source, options.out, options.config)
+    print(f"Wrote {options.out}")

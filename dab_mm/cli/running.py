@@ -1,0 +1,99 @@
+"""``dab-mm train`` and ``dab-mm test``: MMDetection's flags, and a few more."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dab_mm.cli.convert import CHECKPOINT_HELP
+from dab_mm.errors import InputError
+
+if TYPE_CHECKING:
+    from mmengine import Config
+
+
+def add_train_arguments(parser: ArgumentParser) -> None:
+    _add_shared_arguments(parser)
+    add = parser.add_argument
+    add("--auto-scale-lr", action="store_true", help="scale the rate with the total batch size")
+    add("--resume", nargs="?", const="auto", help="from this checkpoint, or from the latest")
+    parser.set_defaults(run=run_train)
+
+
+def add_test_arguments(parser: ArgumentParser) -> None:
+    _add_shared_arguments(parser)
+    add = parser.add_argument
+    add("checkpoint", help=CHECKPOINT_HELP)
+    add("--out", type=Path, help="write the predictions to this .pkl file")
+    add("--show", action="store_true", help="show the predictions in a window")
+    add("--show-dir", help="draw the predictions into WORK_DIR/TIME/SHOW_DIR")
+    add("--wait-time", type=float, default=2, help="seconds for which --show shows an image")
+    add("--tta", action="store_true", help="use test-time augmentation, by default a flip")
+    parser.set_defaults(run=run_test)
+
+
+def _add_shared_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("config", help="a file, or the name of one of ours, such as dab_detr_r50")
+    add("--data", type=Path, metavar="DIR", help="a COCO-style folder: sets paths and classes")
+    add("--work-dir", help="for logs and checkpoints; default: work_dirs/CONFIG")
+    add("--short-side", type=int, metavar="N", help="scale all image sizes; tests get side N")
+    add("--precision", choices=["fp32", "bf16"], help="on any device; default: the config's")
+    add("--amp", action="store_true", help="float16 on a GPU, bfloat16 on a CPU")
+    add("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="override settings")
+    add("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
+    add("--local_rank", "--local-rank", type=int, default=0, help="set by the launcher")
+
+
+def run_train(options: Namespace) -> None:
+    from dab_mm.apis.running import train
+
+    cfg = _config_from(options)
+    if options.auto_scale_lr:
+        if "base_batch_size" not in cfg.get("auto_scale_lr", {}):
+            raise InputError(
+                f"{options.config}: --auto-scale-lr needs auto_scale_lr.base_batch_size"
+            )
+        cfg.auto_scale_lr.enable = True
+    train(cfg, options.resume)
+
+
+def run_test(options: Namespace) -> None:
+    from mmdet.engine.hooks.utils import trigger_visualization_hook
+
+    from dab_mm.apis.running import test
+
+    if options.out and options.out.suffix not in (".pkl", ".pickle"):
+        raise InputError(f"{options.out}: --out takes a .pkl file")
+    cfg = _config_from(options)
+    if options.show or options.show_dir:
+        trigger_visualization_hook(cfg, options)
+    test(cfg, options.checkpoint, options.tta, options.out)
+
+
+def _config_from(options: Namespace) -> "Config":
+    from mmengine import DictAction
+
+    from dab_mm.apis import config_edits
+    from dab_mm.config_files import read_config
+
+    os.environ.setdefault("LOCAL_RANK", str(options.local_rank))
+    cfg = read_config(options.config)
+    cfg.launcher = options.launcher
+    if options.short_side:
+        config_edits.set_short_side(cfg, options.short_side)
+    if options.data:
+        config_edits.use_data_folder(cfg, options.data)
+
+    if malformed := [option for option in options.cfg_options if "=" not in option]:
+        raise InputError(f"--cfg-options takes KEY=VALUE, not {malformed[0]}")
+    DictAction([], "overrides")(None, options, options.cfg_options)
+    cfg.merge_from_dict(options.overrides)
+
+    if options.precision:
+        config_edits.set_precision(cfg, options.precision)
+    if options.amp:
+        config_edits.use_mixed_precision(cfg)
+    default_work_dir = str(Path("work_dirs", Path(options.config).stem))
+    cfg.work_dir = options.work_dir or cfg.get("work_dir") or default_work_dir
+    return cfg

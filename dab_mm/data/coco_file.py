@@ -1,0 +1,95 @@
+"""COCO annotation files, as labelling tools write them."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from mmdet.datasets.api_wrappers import COCO
+from mmengine.logging import print_log
+
+from dab_mm.errors import InputError, some_of
+
+
+class CocoFile(COCO):
+    """pycocotools' view of a file, with what it needs filled in and classes found by name."""
+
+    def __init__(self, path: str | Path) -> None:
+        super().__init__()
+        self.path = path
+        try:
+            self.dataset = {"info": {}, "annotations": [], **json.loads(Path(path).read_bytes())}
+            self._complete_annotations()
+            self._drop_unused_parents()
+            self.createIndex()
+        except KeyError as error:
+            raise InputError(f"{path}: not a COCO annotation file: {error} is missing") from error
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{path}: not a COCO annotation file: {error}") from error
+        self.img_ann_map, self.cat_img_map = self.imgToAnns, self.catToImgs
+        self._check_references()
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The class names, in the order of their ids."""
+        return tuple(self.cats[category_id]["name"] for category_id in sorted(self.cats))
+
+    def get_cat_ids(self, cat_names: Sequence[str]) -> list[int]:
+        """The file's id for each name, in that order. A class that it lacks gets a new id."""
+        ids = {category["name"]: category["id"] for category in self.cats.values()}
+        absent = [name for name in cat_names if name not in ids]
+        others = [name for name in ids if name not in cat_names and self.catToImgs[ids[name]]]
+        if absent and others:
+            raise InputError(
+                f"{self.path} has no class {some_of(absent)}, which the config or the checkpoint "
+                f"names, but has {some_of(others)}"
+            )
+        if others:
+            print_log(f"{self.path}: leaving out the classes {some_of(others)}", "current")
+        for name in absent:
+            last = max(self.cats, default=0)
+            ids[name] = f"{last}+" if isinstance(last, str) else last + 1
+            self.cats[ids[name]] = {"id": ids[name], "name": name}
+        return [ids[name] for name in cat_names]
+
+    def _complete_annotations(self) -> None:
+        kept: list[dict] = []
+        for annotation in self.dataset["annotations"]:
+            _, _, width, height = annotation["bbox"]
+            if width > 0 and height > 0:
+                # pycocotools takes a match with id 0 for no match, so number them from 1.
+                kept.append(
+                    {"area": width * height, "iscrowd": 0, **annotation, "id": len(kept) + 1}
+                )
+        if dropped := len(self.dataset["annotations"]) - len(kept):
+            print_log(f"{self.path}: dropped {dropped} empty boxes", "current", logging.WARNING)
+        self.dataset["annotations"] = kept
+
+    def _drop_unused_parents(self) -> None:
+        """Roboflow lists the data set itself as a category, the parent of the real ones."""
+        categories = self.dataset["categories"]
+        used = {annotation["category_id"] for annotation in self.dataset["annotations"]}
+        children = Counter(category.get("supercategory") for category in categories)
+        self.dataset["categories"] = [
+            category
+            for category in categories
+            if category["id"] in used
+            or not children[category["name"]]
+            or category.get("supercategory") == category["name"]  # COCO's own "person"
+        ]
+
+    def _check_references(self) -> None:
+        faults = {
+            "boxes of images that it doesn't list": self.imgToAnns.keys() - self.imgs.keys(),
+            "boxes of categories that it doesn't list": self.catToImgs.keys() - self.cats.keys(),
+            "repeated image ids": _repeated([image["id"] for image in self.dataset["images"]]),
+            "repeated class names": _repeated(self.classes),
+        }
+        for fault, values in faults.items():
+            if values:
+                raise InputError(f"{self.path} has {fault}: {some_of(values)}")
+
+
+def _repeated(values: Sequence[object]) -> set[object]:
+    return {value for value, count in Counter(values).items() if count > 1}

@@ -1,0 +1,43 @@
+"""The layouts in which COCO-style data sets come."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from dab_mm.errors import InputError
+
+_SPLIT_NAMES = {"train": ["train"], "val": ["val", "valid"], "test": ["test"]}
+_ANNOTATION_FILES = [
+    "annotations/instances_{}2017.json",
+    "annotations/instances_{}2014.json",
+    "annotations/instances_{}.json",
+    "annotations/{}.json",
+    "{}/_annotations.coco.json",  # Roboflow
+]
+
+
+class Split(NamedTuple):
+    annotations: Path
+    images: Path
+
+
+def find_splits(folder: Path) -> dict[str, Split]:
+    """Those of ``train``, ``val`` and ``test`` that `folder` has."""
+    if not folder.is_dir():
+        raise InputError(f"{folder}: no such folder")
+    splits: dict[str, Split] = {}
+    for split, names in _SPLIT_NAMES.items():
+        files = (folder / pattern.format(name) for pattern in _ANNOTATION_FILES for name in names)
+        if file := next(filter(Path.is_file, files), None):
+            splits[split] = Split(file, _image_folder(folder, file))
+    if not splits:
+        examples = ", ".join(pattern.format("train") for pattern in _ANNOTATION_FILES)
+        raise InputError(f"{folder}: no COCO annotations. Looked for {examples}, and so for val")
+    return splits
+
+
+def _image_folder(folder: Path, annotations: Path) -> Path:
+    if annotations.parent != folder / "annotations":
+        return annotations.parent
+    name = annotations.stem.removeprefix("instances_")
+    candidates = (folder / name, folder / "images" / name, folder / "images")
+    return next(filter(Path.is_dir, candidates), folder)
