@@ -59,4 +59,5 @@ model = dict(
 del attention, ffn
 
 train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=50, val_interval=1)
-param_scheduler = [dict(type="MultiStepLR", by_epoch=True, milestones=[40], gamma=0.1)]
+# Without `end`, a run that is resumed with more epochs would keep its first schedule's end.
+param_scheduler = [dict(type="MultiStepLR", milestones=[40], gamma=0.1, end=10**9)]

@@ -43,5 +43,5 @@ model = dict(
 del attention, ffn
 
 train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=500, val_interval=1)
-param_scheduler = [dict(type="MultiStepLR", by_epoch=True, milestones=[400], gamma=0.1)]
+param_scheduler = [dict(type="MultiStepLR", milestones=[400], gamma=0.1, end=10**9)]
 auto_scale_lr = dict(base_batch_size=64)

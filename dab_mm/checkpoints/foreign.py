@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from mmdet.datasets import CocoDataset
+from mmdet.models import ResNet
 
 from dab_mm.config_files import read_config
 from dab_mm.errors import InputError
-from dab_mm.layers import ResNet
 from dab_mm.weights import Weights
 
 Renames = Sequence[tuple[str, str]]

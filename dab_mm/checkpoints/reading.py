@@ -20,7 +20,7 @@ def read_checkpoint(source: str | Path) -> Checkpoint:
     source = str(source)
     path = locate(source)
     try:
-        contents = load_file(path) if path.suffix == ".safetensors" else load_pickled(path)
+        contents: Any = load_file(path) if path.suffix == ".safetensors" else load_pickled(path)
     except Exception as error:  # a damaged pickle can raise anything
         raise InputError(f"{source}: not a readable checkpoint: {error}") from error
     weights = _weights_in(contents)

@@ -7,7 +7,6 @@ import copy
 from typing import Any
 
 import mmdet.registry as stock
-from mmengine.registry import Registry
 
 from dab_mm import registry as ours
 from dab_mm.checkpoints.checkpoint import Checkpoint
@@ -18,6 +17,14 @@ _REGISTRIES = [
     *(ours.MODELS, ours.DATASETS, stock.MODELS, stock.TASK_UTILS, stock.TRANSFORMS),
     *(stock.DATASETS, stock.DATA_SAMPLERS),
 ]
+# Some of its other classes evaluate an argument, or run a config file that one names.
+_SAFE_IN_MMDET = (
+    "mmdet.datasets.",
+    *(f"mmdet.models.{kind}." for kind in ("backbones", "necks", "layers", "losses")),
+    *(f"mmdet.models.{kind}." for kind in ("data_preprocessors", "task_modules.assigners")),
+    *(f"mmdet.models.detectors.{name}" for name in ("detr", "dab_detr")),
+    *(f"mmdet.models.dense_heads.{name}" for name in ("detr_head", "dab_detr_head")),
+)
 # Weights come from the checkpoint, so nothing is fetched to initialise them.
 _DROPPED_KEYS = {"_scope_", "init_cfg", "pretrained"}
 
@@ -29,7 +36,8 @@ def inference_config(checkpoint: Checkpoint) -> dict[str, Any]:
     stored = {key: checkpoint.config.get(key) for key in ("model", "test_dataloader")}
     stored = copy.deepcopy(stored)
     if unknown := _clean(stored):
-        raise _ask_for_config(checkpoint, f"its config names the unregistered type {unknown[0]!r}")
+        reason = f"its config names {unknown[0]!r}, which is not a registered part of a DETR"
+        raise _ask_for_config(checkpoint, reason)
     return read_config("_base_/runtime").to_dict() | stored
 
 
@@ -38,12 +46,12 @@ def _ask_for_config(checkpoint: Checkpoint, reason: str) -> InputError:
 
 
 def _clean(value: Any) -> list[Any]:
-    """Drop `_DROPPED_KEYS` at every depth, and return the types that are not registered."""
+    """Drop `_DROPPED_KEYS` at every depth, and return the types that can't be trusted."""
     unknown = []
     if isinstance(value, dict):
         for key in _DROPPED_KEYS:
             value.pop(key, None)
-        if "type" in value and not any(_has(registry, value["type"]) for registry in _REGISTRIES):
+        if "type" in value and not _is_safe(value["type"]):
             unknown.append(value["type"])
         value = list(value.values())
     if isinstance(value, list | tuple):
@@ -51,9 +59,14 @@ def _clean(value: Any) -> list[Any]:
     return unknown
 
 
-def _has(registry: Registry, name: Any) -> bool:
+def _is_safe(name: Any) -> bool:
     if not isinstance(name, str):
         return False
-    registry.import_from_location()
-    name = name.removeprefix(f"{registry.scope}.")
-    return name in registry.module_dict or name in registry.root.module_dict
+    name = name.removeprefix("mmengine.")
+    for registry in _REGISTRIES:
+        registry.import_from_location()
+        registered = registry.root.module_dict | registry.module_dict
+        if part := registered.get(name.removeprefix(f"{registry.scope}.")):
+            module = part.__module__
+            return not module.startswith("mmdet.") or module.startswith(_SAFE_IN_MMDET)
+    return False

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from mmdet.datasets.api_wrappers import COCO
 from mmengine.logging import print_log
@@ -23,12 +24,14 @@ class CocoFile(COCO):
             self._complete_annotations()
             self._drop_unused_parents()
             self.createIndex()
+            faults = self._faults()
         except KeyError as error:
             raise InputError(f"{path}: not a COCO annotation file: {error} is missing") from error
         except (TypeError, ValueError) as error:
             raise InputError(f"{path}: not a COCO annotation file: {error}") from error
+        if faults:
+            raise InputError(f"{path} has {'; '.join(faults)}")
         self.img_ann_map, self.cat_img_map = self.imgToAnns, self.catToImgs
-        self._check_references()
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -52,6 +55,9 @@ class CocoFile(COCO):
             ids[name] = f"{last}+" if isinstance(last, str) else last + 1
             self.cats[ids[name]] = {"id": ids[name], "name": name}
         return [ids[name] for name in cat_names]
+
+    def loadCats(self, ids: Any) -> list[dict]:
+        return super().loadCats([ids] if isinstance(ids, str) else ids)  # an id, not its letters
 
     def _complete_annotations(self) -> None:
         kept: list[dict] = []
@@ -79,16 +85,19 @@ class CocoFile(COCO):
             or category.get("supercategory") == category["name"]  # COCO's own "person"
         ]
 
-    def _check_references(self) -> None:
+    def _faults(self) -> list[str]:
+        images = self.dataset["images"]
+        needed = {"file_name", "width", "height"}
         faults = {
+            "images without file_name, width or height": [
+                image["id"] for image in images if needed - image.keys()
+            ],
             "boxes of images that it doesn't list": self.imgToAnns.keys() - self.imgs.keys(),
             "boxes of categories that it doesn't list": self.catToImgs.keys() - self.cats.keys(),
-            "repeated image ids": _repeated([image["id"] for image in self.dataset["images"]]),
+            "repeated image ids": _repeated([image["id"] for image in images]),
             "repeated class names": _repeated(self.classes),
         }
-        for fault, values in faults.items():
-            if values:
-                raise InputError(f"{self.path} has {fault}: {some_of(values)}")
+        return [f"{fault}: {some_of(values)}" for fault, values in faults.items() if values]
 
 
 def _repeated(values: Sequence[object]) -> set[object]:

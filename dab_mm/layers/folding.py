@@ -1,5 +1,6 @@
 """Frozen batch norm, folded into the convolution before it."""
 
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,7 +21,7 @@ def folded_conv(
     shortcut: Tensor | None = None,
 ) -> Tensor:
     """``relu(norm(conv(x)) + shortcut)`` for a channels-last `x`. It may overwrite `shortcut`."""
-    sources = [conv.weight, norm.weight, norm.bias, norm.running_mean, norm.running_var]
+    sources: list = [conv.weight, norm.weight, norm.bias, norm.running_mean, norm.running_var]
     if needs_grad(x, shortcut, *sources):
         _folded.pop(conv, None)
         weight, bias = _fold(x.dtype, norm.eps, *sources)
@@ -29,7 +30,7 @@ def folded_conv(
         if conv not in _folded or _folded[conv][0] != stamp:
             _folded[conv] = stamp, _fold(x.dtype, norm.eps, *sources)
         weight, bias = _folded[conv][1]
-    geometry = Geometry(conv.padding, conv.stride, conv.dilation, conv.groups)
+    geometry = Geometry(cast(tuple, conv.padding), conv.stride, conv.dilation, conv.groups)
     return fused_conv(x, weight, bias, geometry, relu, shortcut)
 
 

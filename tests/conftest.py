@@ -1,0 +1,27 @@
+import pytest
+import torch
+from hypothesis import settings
+
+import dab_mm  # noqa: F401  (makes mmdet importable)
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded_mmdet_scope():
+    from mmengine.registry import init_default_scope
+
+    init_default_scope("mmdet")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A COCO-style folder of a few drawn images."""
+    from dab_mm.data.shapes import write_shapes
+
+    folder = tmp_path_factory.mktemp("shapes")
+    write_shapes(folder, "train", 8, seed=0)
+    write_shapes(folder, "val", 4, seed=1)
+    return folder

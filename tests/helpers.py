@@ -1,0 +1,103 @@
+"""Small models and batches."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from mmdet.registry import MODELS
+from mmdet.structures import DetDataSample
+from mmengine import Config
+from mmengine.hub import get_config
+from mmengine.structures import InstanceData
+
+from dab_mm.config_files import read_config
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is absent")
+
+
+def stock_config(family):
+    """MMDetection's own config of `family`, without dropout or downloads."""
+    if family == "DABDETR":
+        cfg = read_config("examples/from_stock_config")
+    else:
+        cfg = get_config("mmdet::detr/detr_r50_8xb2-150e_coco.py")
+    cfg.model.type = family
+    cfg.model.backbone.init_cfg = None
+    _replace(cfg.model, dropout=0.0, ffn_drop=0.0)
+    return cfg
+
+
+def shrunk(cfg: Config, **settings) -> Config:
+    """`cfg` with a narrow model of 3 classes. `settings` are dotted paths below ``model``."""
+    _replace(cfg.model, embed_dims=32, feedforward_channels=48, num_heads=4, num_layers=3)
+    _replace(cfg.model, num_feats=16, out_channels=32, in_channels=[256], num_classes=3)
+    _replace(cfg.model, num_queries=12, max_per_img=12)
+    cfg.model.backbone.update(base_channels=8, init_cfg=None)
+    cfg.merge_from_dict({f"model.{path}": value for path, value in settings.items()})
+    return cfg
+
+
+def _replace(config, **values):
+    for key, value in config.items():
+        if key in values:
+            config[key] = values[key]
+        elif isinstance(value, dict):
+            _replace(value, **values)
+
+
+def build(cfg, **overrides):
+    return MODELS.build({**cfg.copy().model.to_dict(), **overrides})
+
+
+def small_model(name="dab_detr_r50", **settings):
+    return randomised(build(shrunk(read_config(name), **settings)))
+
+
+@torch.no_grad()
+def randomised(model):
+    """`model` with no tensor left at a value that would hide a fault, such as zero or one."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("running_var"):
+            tensor.uniform_(0.7, 1.3)
+        elif tensor.is_floating_point():
+            spread = 0.1 if tensor.dim() == 1 else 0.5 / tensor[0].numel() ** 0.5
+            tensor.add_(torch.randn_like(tensor) * spread)
+    return model
+
+
+def padded_batch(sizes=((96, 160), (130, 70)), box_counts=(3, 2), num_classes=3):
+    """Arguments for a model's `forward`."""
+    images = torch.zeros(len(sizes), 3, *map(max, zip(*sizes, strict=True)))
+    samples = []
+    for image, (height, width), count in zip(images, sizes, box_counts, strict=True):
+        image[:, :height, :width] = torch.randn(3, height, width)
+        sample = DetDataSample(
+            metainfo=dict(
+                img_shape=(height, width),
+                batch_input_shape=tuple(images.shape[2:]),
+                scale_factor=(0.5, 0.4),
+            )
+        )
+        corners = torch.rand(count, 2, 2).sort(1).values * torch.tensor([width, height])
+        labels = torch.randint(num_classes, (count,))
+        sample.gt_instances = InstanceData(bboxes=corners.flatten(1), labels=labels)
+        samples.append(sample)
+    return dict(inputs=images, data_samples=samples)
+
+
+def losses_and_gradients(model, batch):
+    model.train().zero_grad()
+    losses = model(**batch, mode="loss")
+    sum(losses.values()).backward()
+    trained = [item for item in model.named_parameters() if item[1].requires_grad]
+    return losses, {name: parameter.grad for name, parameter in trained}
+
+
+def assert_same_gradients(found, expected, tolerance=1e-3):
+    """Each tensor within `tolerance` of its norm. Some are zero but for rounding: a key's bias."""
+    assert found.keys() == expected.keys()
+    rounding = 1e-7 * max(gradient.norm() for gradient in expected.values())
+    for name, gradient in expected.items():
+        assert (found[name] - gradient).norm() <= tolerance * gradient.norm() + rounding, name

@@ -1,0 +1,122 @@
+"""COCO files and folders as users have them."""
+
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dab_mm import InputError
+from dab_mm.data.coco_dataset import CocoDataset
+from dab_mm.data.coco_file import CocoFile
+from dab_mm.data.folders import Split, find_splits
+from dab_mm.evaluation.coco_metric import CocoMetric
+
+BOXES = {"a": [0, 0, 20, 20], "b": [30, 30, 20, 40], "c": [60, 5, 30, 10]}
+
+
+def coco(ids, image_id=1):
+    """One image with a box of each class in `ids`, without any of the optional fields."""
+    return dict(
+        images=[dict(id=image_id, file_name="x.jpg", width=100, height=100)],
+        categories=[dict(id=category_id, name=name) for name, category_id in ids.items()],
+        annotations=[
+            dict(id=index, image_id=image_id, category_id=category_id, bbox=BOXES[name])
+            for index, (name, category_id) in enumerate(ids.items())
+        ],
+    )
+
+
+def written(folder, contents, encoding="utf-8"):
+    path = folder / "file.json"
+    path.write_text(json.dumps(contents), encoding)
+    return str(path)
+
+
+def scores(path, found="abc", image_id=1):
+    """The metrics of a model of the classes a, b and c that finds exactly the `found` boxes."""
+    metric = CocoMetric(path, classwise=True)
+    metric.dataset_meta = dict(classes=tuple(BOXES))
+    boxes = torch.tensor([BOXES[name] for name in found]).float()
+    boxes[:, 2:] += boxes[:, :2]
+    labels = torch.tensor(["abc".index(name) for name in found])
+    pred = dict(bboxes=boxes, labels=labels, scores=torch.ones(len(found)))
+    metric.process({}, [dict(img_id=image_id, ori_shape=(100, 100), pred_instances=pred)])
+    return metric.evaluate(1)
+
+
+@given(
+    names=st.lists(st.sampled_from("abc"), min_size=1, unique=True),
+    ids=st.permutations([0, 3, 7, 12]),
+    id_type=st.sampled_from([int, str]),
+)
+def test_classes_match_by_name(tmp_path_factory, names, ids, id_type):
+    contents = coco(dict(zip(names, map(id_type, ids), strict=False)), id_type(51))
+    path = written(tmp_path_factory.mktemp("coco"), contents)
+    dataset = CocoDataset(
+        ann_file=path, metainfo=dict(classes=tuple(BOXES)), data_prefix=dict(img="")
+    )
+    for instance in dataset.get_data_info(0)["instances"]:
+        assert instance["bbox"][:2] == BOXES["abc"[instance["bbox_label"]]][:2]
+    assert scores(path, image_id=id_type(51))["coco/bbox_mAP"] == 1
+
+
+def test_scores_by_class_carry_the_right_names(tmp_path):
+    found = scores(written(tmp_path, coco(dict(c=7, a=12, b=3))), found="a")
+    assert [found[f"coco/{name}_precision"] for name in "abc"] == [1, 0, 0]
+
+
+def test_empty_box_and_byte_order_mark(tmp_path):
+    contents = coco(dict(a=1, b=2, c=3))
+    contents["annotations"].append(dict(id=9, image_id=1, category_id=1, bbox=[5, 5, 0, 9]))
+    assert scores(written(tmp_path, contents, "utf-8-sig"))["coco/bbox_mAP"] == 1
+
+
+def test_misspelled_class_is_named(tmp_path):
+    path = written(tmp_path, coco(dict(a=1, b=2)))
+    with pytest.raises(InputError, match="has no class bb"):
+        CocoDataset(ann_file=path, metainfo=dict(classes=("a", "bb")))
+
+
+@pytest.mark.parametrize("parent", ["things", "a"])
+def test_unused_parent_category_is_no_class(parent, tmp_path):
+    contents = coco(dict(b=2, a=1))
+    for category in contents["categories"]:
+        category["supercategory"] = parent
+    contents["categories"].append(dict(id=0, name=parent, supercategory="none"))
+    assert CocoFile(written(tmp_path, contents)).classes == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda file: file.pop("images"), "'images' is missing"),
+        (lambda file: file["images"][0].pop("width"), "width or height: 1"),
+        (lambda file: file["annotations"][0].update(bbox=[1, 2]), "not a COCO annotation file"),
+        (lambda file: file["annotations"][0].update(image_id=8), "images that it doesn't list: 8"),
+        (lambda file: file["categories"].pop(), "categories that it doesn't list: 2"),
+        (lambda file: file["categories"][0].update(name="b"), "repeated class names: b"),
+    ],
+)
+def test_faulty_file_is_named(change, cause, tmp_path):
+    contents = coco(dict(a=1, b=2))
+    change(contents)
+    with pytest.raises(InputError, match=rf"file\.json.*{cause}"):
+        CocoFile(written(tmp_path, contents))
+
+
+@pytest.mark.parametrize(
+    ("annotations", "images"),
+    [
+        ("annotations/instances_val2017.json", "val2017"),
+        ("annotations/instances_val2017.json", "images/val2017"),
+        ("annotations/val.json", "images"),
+        ("valid/_annotations.coco.json", "valid"),
+    ],
+)
+def test_folder_layouts(annotations, images, tmp_path):
+    (tmp_path / images).mkdir(parents=True)
+    (tmp_path / annotations).parent.mkdir(exist_ok=True)
+    (tmp_path / annotations).touch()
+    assert find_splits(tmp_path) == {"val": Split(tmp_path / annotations, tmp_path / images)}

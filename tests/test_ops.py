@@ -1,0 +1,93 @@
+"""The fast operators against PyTorch's plain ones, in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dab_mm.ops.attention import attend
+from dab_mm.ops.convolution import Geometry, fused_conv
+from dab_mm.ops.linear import linear
+from dab_mm.ops.onednn import fast_dtype
+
+needs_onednn = pytest.mark.skipif(not fast_dtype(torch.zeros(1)), reason="needs an x86 CPU")
+
+
+def assert_same_function(fast, plain, *tensors):
+    """Equal outputs, with and without autograd, and equal gradients."""
+    inputs = [tensor.clone().requires_grad_() for tensor in tensors]
+    exact_inputs = [tensor.double().requires_grad_() for tensor in tensors]
+    output, exact = fast(*inputs), plain(*exact_inputs)
+    with torch.no_grad():
+        untracked = fast(*[tensor.clone() for tensor in tensors])
+    direction = torch.randn(output.shape)
+    found = [untracked, output, *torch.autograd.grad(output, inputs, direction)]
+    expected = [exact, exact, *torch.autograd.grad(exact, exact_inputs, direction.double())]
+    for tensor, reference in zip(found, expected, strict=True):
+        assert tensor.shape == reference.shape
+        assert (tensor - reference).norm() <= 1e-5 * reference.norm() + 1e-6
+
+
+@given(st.integers(1, 400), st.sampled_from([1, 4, 100, 256]), st.sampled_from([2, 91, 300]))
+def test_linear(rows, width, out_width):
+    x = torch.randn(2, width, rows).transpose(1, 2)
+    assert_same_function(linear, F.linear, x, torch.randn(out_width, width), torch.randn(out_width))
+
+
+def assert_same_convolution(x, kernel, stride, dilation, groups, relu, with_shortcut):
+    geometry = Geometry((dilation * (kernel // 2),) * 2, (stride,) * 2, (dilation,) * 2, groups)
+    weight, bias = torch.randn(12, x.shape[1] // groups, kernel, kernel), torch.randn(12)
+
+    def plain(x, weight, bias, shortcut=0):
+        y = F.conv2d(x, weight, bias, stride, geometry.padding, dilation, groups) + shortcut
+        return y.relu() if relu else y
+
+    def fast(x, weight, bias, shortcut=None):
+        return fused_conv(x, weight, bias, geometry, relu, shortcut)
+
+    x = x.contiguous(memory_format=torch.channels_last)
+    shortcuts = [torch.randn_like(plain(x, weight, bias))] if with_shortcut else []
+    assert_same_function(fast, plain, x, weight, bias, *shortcuts)
+
+
+@needs_onednn
+@given(
+    size=st.tuples(st.integers(1, 2), st.just(8), st.integers(1, 13), st.integers(1, 13)),
+    kernel=st.sampled_from([1, 3, 7]),
+    stride=st.integers(1, 2),
+    dilation=st.integers(1, 2),
+    groups=st.integers(1, 2),
+    relu=st.booleans(),
+    with_shortcut=st.booleans(),
+)
+def test_convolution(size, kernel, stride, dilation, groups, relu, with_shortcut):
+    x = torch.randn(size)
+    assert_same_convolution(x, kernel, stride, dilation, groups, relu, with_shortcut)
+
+
+@needs_onednn
+def test_convolution_with_a_large_output():
+    assert_same_convolution(torch.randn(1, 3, 1201, 1203), 3, 2, 1, 1, False, False)
+
+
+@given(
+    num_queries=st.sampled_from([1, 20, 350]),
+    num_keys=st.sampled_from([9, 30, 450]),
+    key_width=st.sampled_from([32, 64]),
+    padded=st.booleans(),
+)
+def test_attention(num_queries, num_keys, key_width, padded):
+    padding = (torch.rand(2, num_keys) < 0.4) & padded
+    padding[:, 0] = False
+
+    def plain(query, key, value):
+        scores = torch.einsum("bqhc,bshc->bhqs", query, key) / key_width**0.5
+        weights = scores.masked_fill(padding[:, None, None], -torch.inf).softmax(-1)
+        return torch.einsum("bhqs,bshc->bqhc", weights, value).flatten(2)
+
+    def fast(query, key, value):
+        return attend(query, key, value, padding if padded else None, dropout=0.0)
+
+    query, key = (torch.randn(2, count, 3, key_width) for count in (num_queries, num_keys))
+    assert_same_function(fast, plain, query, key, torch.randn(2, num_keys, 3, 32))
