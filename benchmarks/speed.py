@@ -44,6 +44,7 @@ class Case(NamedTuple):
 CASES = [
     Case("inference, 800x1216", False, 1, (800, 1216)),
     Case("inference, differing sizes", False, 1, (800, 1066), varied=True),
+    Case("inference, 4 x 600x900", False, 4, (600, 900)),
     Case("inference, 240x320", False, 1, (240, 320)),
     Case("inference, 800x1216, bfloat16", False, 1, (800, 1216), bfloat16=True),
     Case("training step, 2 x 608x800", True, 2, (608, 800)),

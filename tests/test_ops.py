@@ -35,7 +35,18 @@ def test_linear(rows, width, out_width):
     assert_same_function(linear, F.linear, x, torch.randn(out_width, width), torch.randn(out_width))
 
 
-def assert_same_convolution(x, kernel, stride, dilation, groups, relu, with_shortcut):
+@needs_onednn
+@given(
+    size=st.tuples(st.integers(1, 2), st.just(8), st.integers(1, 13), st.integers(1, 13)),
+    kernel=st.sampled_from([1, 3, 7]),
+    stride=st.integers(1, 2),
+    dilation=st.integers(1, 2),
+    groups=st.integers(1, 2),
+    relu=st.booleans(),
+    with_shortcut=st.booleans(),
+)
+def test_convolution(size, kernel, stride, dilation, groups, relu, with_shortcut):
+    x = torch.randn(size)
     geometry = Geometry((dilation * (kernel // 2),) * 2, (stride,) * 2, (dilation,) * 2, groups)
     weight, bias = torch.randn(12, x.shape[1] // groups, kernel, kernel), torch.randn(12)
 
@@ -49,26 +60,6 @@ def assert_same_convolution(x, kernel, stride, dilation, groups, relu, with_shor
     x = x.contiguous(memory_format=torch.channels_last)
     shortcuts = [torch.randn_like(plain(x, weight, bias))] if with_shortcut else []
     assert_same_function(fast, plain, x, weight, bias, *shortcuts)
-
-
-@needs_onednn
-@given(
-    size=st.tuples(st.integers(1, 2), st.just(8), st.integers(1, 13), st.integers(1, 13)),
-    kernel=st.sampled_from([1, 3, 7]),
-    stride=st.integers(1, 2),
-    dilation=st.integers(1, 2),
-    groups=st.integers(1, 2),
-    relu=st.booleans(),
-    with_shortcut=st.booleans(),
-)
-def test_convolution(size, kernel, stride, dilation, groups, relu, with_shortcut):
-    x = torch.randn(size)
-    assert_same_convolution(x, kernel, stride, dilation, groups, relu, with_shortcut)
-
-
-@needs_onednn
-def test_convolution_with_a_large_output():
-    assert_same_convolution(torch.randn(1, 3, 1201, 1203), 3, 2, 1, 1, False, False)
 
 
 @given(

@@ -20,8 +20,8 @@ def narrow(depth=50, **settings):
 
 
 @torch.no_grad()
-def assert_same_as_unfolded(model):
-    x = torch.randn(2, 3, 45, 67)
+def assert_same_as_unfolded(model, size=(2, 3, 45, 67)):
+    x = torch.randn(size)
     assert_close(model(x), StockResNet.forward(model, x), rtol=1e-4, atol=1e-4)
 
 
@@ -40,6 +40,10 @@ def assert_same_as_unfolded(model):
 )
 def test_variants(settings):
     assert_same_as_unfolded(narrow(**settings))
+
+
+def test_large_batch_that_is_run_in_parts():
+    assert_same_as_unfolded(narrow(18), size=(3, 3, 400, 600))
 
 
 def test_dc5_is_torchvisions():

@@ -7,10 +7,12 @@ import torch
 from mmdet.models.backbones import resnet
 from torch import Tensor, nn
 
-from dab_mm.layers.folding import folded_conv
+from dab_mm.ops.convolution import Geometry, fused_conv
 from dab_mm.ops.onednn import fast_dtype
 from dab_mm.registry import MODELS
 
+# More at once would only take more memory, all of it fresh from the system for each layer.
+_PIXELS_AT_ONCE = 500_000
 _PLAIN_MODULES = (
     *(nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d, nn.Sequential),
     *(resnet.BasicBlock, resnet.Bottleneck, resnet.ResLayer),
@@ -53,8 +55,14 @@ class ResNet(resnet.ResNet):
         x = x.to(dtype).contiguous(memory_format=torch.channels_last)
         if not self._can_fold():
             return super().forward(x)
+        images_at_once = max(1, _PIXELS_AT_ONCE // x[0, 0].numel())
+        if torch.is_grad_enabled() or images_at_once >= len(x):
+            return self._folded_forward(x)
+        parts = map(self._folded_forward, x.split(images_at_once))
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
 
-        x = self.maxpool(folded_conv(x, self.conv1, self.norm1))
+    def _folded_forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        x = self.maxpool(_folded_conv(x, self.conv1, self.norm1))
         outputs = []
         for index, name in enumerate(self.res_layers):
             for block in getattr(self, name):
@@ -80,12 +88,27 @@ def _is_plain(module: nn.Module) -> bool:
 
 
 def _folded_block(x: Tensor, block: resnet.BasicBlock | resnet.Bottleneck) -> Tensor:
-    y = folded_conv(x, block.conv1, block.norm1)
+    y = _folded_conv(x, block.conv1, block.norm1)
     last = block.conv2, block.norm2
     if isinstance(block, resnet.Bottleneck):
-        y = folded_conv(y, *last)
+        y = _folded_conv(y, *last)
         last = block.conv3, block.norm3
     if block.downsample is not None:
         conv, norm = block.downsample
-        x = folded_conv(x, conv, norm, relu=False)
-    return folded_conv(y, *last, shortcut=x)
+        x = _folded_conv(x, conv, norm, relu=False)
+    return _folded_conv(y, *last, shortcut=x)
+
+
+def _folded_conv(
+    x: Tensor, conv: Any, norm: Any, relu: bool = True, shortcut: Tensor | None = None
+) -> Tensor:
+    """``relu(norm(conv(x)) + shortcut)``. It may overwrite `shortcut`.
+
+    Folding at each call costs about 1% at COCO's sizes, and leaves no copy that could go stale.
+    """
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    weight = conv.weight * scale[:, None, None, None]
+    weight = weight.to(x.dtype, memory_format=torch.channels_last)
+    bias = (norm.bias - norm.running_mean * scale).to(x.dtype)
+    geometry = Geometry(conv.padding, conv.stride, conv.dilation, conv.groups)
+    return fused_conv(x, weight, bias, geometry, relu, shortcut)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dab_mm.ops.linear import linear
-from dab_mm.ops.onednn import fast_dtype
+from dab_mm.ops.onednn import fast_dtype, needs_grad
 
 # The numbers of scores in a head for which oneDNN beats PyTorch's fused kernel: enough to pay for
 # the calls, and few enough to stay in the cache.
@@ -19,7 +19,8 @@ def attend(
 
     `key_padding` [B, S] is True at keys to leave out. Returns the heads joined, [B, Q, heads * V].
     """
-    on_onednn = fast_dtype(query) == torch.float32
+    # In training the fused kernel is nearly as fast, and stores no scores.
+    on_onednn = fast_dtype(query) == torch.float32 and not needs_grad(query, key, value)
     by_head = on_onednn and query.shape[1] * key.shape[1] in _ONEDNN_SCORES
     kernel = _attend_by_head if by_head else _attend_fused
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
