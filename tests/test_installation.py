@@ -44,6 +44,18 @@ def test_config_with_a_stock_base_loads_before_any_import():
     assert result.stdout.split() == ["300"], result.stderr
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="asks OpenMP through the dynamic linker")
+def test_openmp_may_not_shrink_its_teams():
+    result = python(
+        "import ctypes, torch\n"
+        "openmp = ctypes.CDLL(torch._C.__file__)\n"
+        "openmp.omp_set_dynamic(1)\n"
+        "import dab_mm.ops.linear, cv2\n"
+        "print(openmp.omp_get_dynamic())"
+    )
+    assert result.stdout.split() == ["0"], result.stderr
+
+
 def test_missing_mmcv_gets_one_line():
     result = python("from dab_mm.cli import main; main(['demo'])", "-S")
     assert result.returncode == 1

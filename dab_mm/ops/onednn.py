@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from dab_mm.compat.openmp import keep_teams_whole
 from dab_mm.compat.torch_modes import cpu_autocast_dtype, is_recording_graph
 
 
@@ -16,6 +17,7 @@ def _fast_dtypes() -> tuple[torch.dtype, ...]:
 
 
 _FAST_DTYPES = _fast_dtypes()
+keep_teams_whole()
 
 
 def fast_dtype(x: Tensor) -> torch.dtype | None:
