@@ -32,5 +32,5 @@ $(CLASSIC)/bin/python:
 		python=3.10 'mmcv=2.1.0=cpu*' mmdet=3.3.0 mmengine torchvision pip
 
 $(CLASSIC)/.installed: pyproject.toml setup.py | $(CLASSIC)/bin/python
-	$(CLASSIC)/bin/python -m pip install --editable '.[test]'
+	$(CLASSIC)/bin/python -m pip install --editable '.[numpy1,test]'
 	touch $@

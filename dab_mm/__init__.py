@@ -1,8 +1,9 @@
-"""The DAB-DETR family of detectors for MMDetection.
+"""The DAB-DETR family of detectors and the TransCenter tracker, for MMDetection.
 
 Importing the package makes mmdet importable and ``dab_mm.X`` buildable. It does not import torch.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dab_mm import compat
@@ -10,17 +11,18 @@ from dab_mm.errors import InputError
 
 if TYPE_CHECKING:
     from dab_mm.apis.models import load_model
+    from dab_mm.apis.tracker import Tracker
 
-__all__ = ["InputError", "load_model"]
+__all__ = ["InputError", "Tracker", "load_model"]
 __version__ = "0.1.0"
+
+_LAZY_NAMES = {"load_model": "dab_mm.apis.models", "Tracker": "dab_mm.apis.tracker"}
 
 compat.install()
 
 
 def __getattr__(name: str) -> Any:
-    if name == "load_model":
+    if name in _LAZY_NAMES:
         compat.require_stack()
-        from dab_mm.apis.models import load_model
-
-        return load_model
+        return getattr(import_module(_LAZY_NAMES[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

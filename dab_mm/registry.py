@@ -10,15 +10,19 @@ from mmengine.registry import Registry
 PartConfig = Mapping[str, Any]
 
 
-def _child(parent: Registry, location: str) -> Registry:
-    return Registry(parent.name, parent=parent, scope="dab_mm", locations=[location])
+def _child(parent: Registry, *modules: str) -> Registry:
+    locations = [f"dab_mm.{module}" for module in modules]
+    return Registry(parent.name, parent=parent, scope="dab_mm", locations=locations)
 
 
-MODELS = _child(mmengine.registry.MODELS, "dab_mm.detection")
-DATASETS = _child(mmengine.registry.DATASETS, "dab_mm.data.coco_dataset")
-METRICS = _child(mmengine.registry.METRICS, "dab_mm.evaluation.coco_metric")
-HOOKS = _child(mmengine.registry.HOOKS, "dab_mm.checkpoints.hook")
-WEIGHT_INITIALIZERS = _child(mmengine.registry.WEIGHT_INITIALIZERS, "dab_mm.checkpoints.backbone")
+MODELS = _child(mmengine.registry.MODELS, "detection", "tracking")
+DATASETS = _child(mmengine.registry.DATASETS, "data.coco_dataset", "data.clip_datasets")
+DATA_SAMPLERS = _child(mmengine.registry.DATA_SAMPLERS, "data.clip_datasets")
+TRANSFORMS = _child(mmengine.registry.TRANSFORMS, "data.frame_transforms")
+METRICS = _child(mmengine.registry.METRICS, "evaluation.coco_metric", "evaluation.mot_metric")
+OPTIMIZERS = _child(mmengine.registry.OPTIMIZERS, "tracking.optimizer")
+HOOKS = _child(mmengine.registry.HOOKS, "checkpoints.hook", "visualization.hook")
+WEIGHT_INITIALIZERS = _child(mmengine.registry.WEIGHT_INITIALIZERS, "checkpoints.backbone")
 
 
 def build_part(config: PartConfig | None, **defaults: Any) -> Any:

@@ -1,5 +1,7 @@
 """Small models and batches."""
 
+from importlib import import_module
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from dab_mm.config_files import read_config
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
+COMPILED_MMCV = import_module("mmcv._ext").__file__.endswith(tuple(EXTENSION_SUFFIXES))
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is absent")
 
 

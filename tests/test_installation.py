@@ -4,18 +4,15 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from importlib.machinery import EXTENSION_SUFFIXES
 
 import mmcv.ops
 import pytest
 import torch
 import torchvision
-from helpers import ROOT, padded_batch
+from helpers import COMPILED_MMCV, ROOT, padded_batch
 from mmdet.registry import MODELS
 from mmengine.hub import get_config
 from torch.testing import assert_close
-
-COMPILED_MMCV = sys.modules["mmcv._ext"].__file__.endswith(tuple(EXTENSION_SUFFIXES))
 
 
 def python(code, *flags, cwd=ROOT):

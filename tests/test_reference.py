@@ -9,7 +9,7 @@ import torch
 from helpers import SHARED, needs_shared, padded_batch
 
 import dab_mm
-from dab_mm.apis.config_edits import use_data_folder
+from dab_mm.apis.data_edits import use_data_folder
 from dab_mm.apis.running import test as run_test
 from dab_mm.config_files import read_config
 
@@ -66,3 +66,17 @@ def test_trained_detr_has_its_known_ap(tmp_path):
     cfg.work_dir = str(tmp_path)
     metrics = run_test(cfg, "hf://facebook/detr-resnet-50")
     assert metrics["coco/bbox_mAP"] == pytest.approx(0.451, abs=0.003)
+
+
+@pytest.mark.parametrize("keep", [("model", "args"), ("model",)])
+def test_transcenter_checkpoint_gives_the_authors_outputs(cases, keep, tmp_path):
+    model = dab_mm.load_model(saved(cases, "transcenter_r50", tmp_path, keep), device="cpu")
+    pairs = cases["frame_pairs"]()
+    frames = torch.stack([pairs.pop("current"), pairs.pop("previous")], 1)
+    with torch.no_grad():
+        outputs = model(frames, mode="tensor", **pairs)
+    expected = np.load(CASES / "transcenter_r50.npz")
+    assert outputs.keys() == expected.keys()
+    for name, (plain, letterboxed) in outputs.items():
+        np.testing.assert_allclose(plain, expected[name][0], atol=1e-3, rtol=0)
+        np.testing.assert_allclose(letterboxed, expected[name][1], atol=0.05, rtol=0)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import dab_mm
-from dab_mm.detection.detector import padding_mask
+from dab_mm.layers.tokens import padding_mask
 
 transformers = pytest.importorskip("transformers")
 

@@ -1,93 +1,32 @@
-"""The changes to a config that the tools' flags stand for. Each works in place."""
+"""The changes to a config that the flags for size and precision stand for. Each works in place."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from mmengine import Config, ConfigDict
 from mmengine.device import get_device
 
-from dab_mm.data.coco_file import CocoFile
-from dab_mm.data.folders import find_splits
 from dab_mm.errors import InputError
 
 STAGES = ("train", "val", "test")
 
 
-def dataset_of(cfg: Config, stage: str) -> ConfigDict | None:
-    """The data set of a stage, inside any wrappers such as `RepeatDataset`."""
-    dataset = (cfg.get(f"{stage}_dataloader") or {}).get("dataset")
-    while dataset and "dataset" in dataset:
-        dataset = dataset.dataset
-    return dataset
+def datasets_of(cfg: Config, stage: str) -> list[ConfigDict]:
+    """The data sets of a stage, inside any wrappers such as `RepeatDataset` or `ConcatDataset`."""
+    parts = dicts_in((cfg.get(f"{stage}_dataloader") or {}).get("dataset"))
+    return [part for part in parts if part.keys() & {"pipeline", "ann_file", "data_prefix"}]
 
 
-def use_data_folder(cfg: Config, folder: Path) -> None:
-    """Point each stage at the COCO-style `folder`, and turn off those that it has no split for.
-
-    Testing scores the validation split, or else the test split.
-    """
-    splits = find_splits(folder.resolve())
-    if "val" in splits:
-        splits["test"] = splits["val"]
-    for stage in STAGES:
-        if (dataset := dataset_of(cfg, stage)) is None:
-            continue
-        if stage not in splits:
-            _turn_off(cfg, stage)
-            continue
-        annotations, images = map(str, splits[stage])
-        dataset.pop("metainfo", None)
-        dataset.update(
-            type="dab_mm.CocoDataset",
-            data_root=None,
-            ann_file=annotations,
-            data_prefix=dict(img=images),
-        )
-        if stage != "train":
-            evaluator = cfg.get(f"{stage}_evaluator")
-            kept = evaluator if "CocoMetric" in _type_of(evaluator) else {"metric": "bbox"}
-            cfg[f"{stage}_evaluator"] = {
-                **kept,
-                "type": "dab_mm.CocoMetric",
-                "ann_file": annotations,
-            }
-
-
-def _type_of(config: Any) -> str:
+def type_of(config: Any) -> str:
     return str(config.get("type")) if isinstance(config, dict) else ""
 
 
-def _turn_off(cfg: Config, stage: str) -> None:
-    extras = ["optim_wrapper", "param_scheduler"] if stage == "train" else [f"{stage}_evaluator"]
-    for key in (f"{stage}_dataloader", f"{stage}_cfg", *extras):
-        cfg[key] = None
-
-
-def settle_classes(cfg: Config, stage: str, known: tuple[str, ...] | None = None) -> None:
-    """Where the config leaves the classes open, take the `known` ones, or else the file's."""
-    dataset = dataset_of(cfg, stage)
-    if dataset is None or dataset.type != "dab_mm.CocoDataset":
-        return
-    classes = (dataset.get("metainfo") or {}).get("classes") or known
-    file = Path(dataset.get("data_root") or "", dataset.ann_file)
-    set_classes(cfg, tuple(classes or CocoFile(file).classes))
-
-
-def set_classes(cfg: Config, classes: tuple[str, ...]) -> None:
-    for stage in STAGES:
-        if dataset := dataset_of(cfg, stage):
-            dataset.metainfo = {**(dataset.get("metainfo") or {}), "classes": classes}
-    for part in _dicts_in(cfg.model):
-        if "num_classes" in part:
-            part["num_classes"] = len(classes)
-
-
 def set_precision(cfg: Config, precision: str) -> None:
-    if _type_of(cfg.model).startswith("dab_mm."):
-        cfg.model.precision = precision
+    network = cfg.model.get("detector", cfg.model)
+    if type_of(network).startswith("dab_mm."):
+        network.precision = precision
     elif precision != "fp32":
-        raise InputError(f"precision {precision} needs a dab_mm detector, not {cfg.model.type}")
+        raise InputError(f"precision {precision} needs a dab_mm model, not {network.type}")
 
 
 def use_mixed_precision(cfg: Config) -> None:
@@ -104,15 +43,14 @@ def use_mixed_precision(cfg: Config) -> None:
 def set_short_side(cfg: Config, short_side: int) -> None:
     """Scale every resize and crop alike, so that test images get this short side."""
     pipelines = {
-        stage: dataset.get("pipeline", [])
-        for stage in STAGES
-        if (dataset := dataset_of(cfg, stage))
+        stage: [dataset.get("pipeline") for dataset in datasets_of(cfg, stage)] for stage in STAGES
     }
-    steps = _dicts_in(pipelines.get("test", []))
-    test_scale = next((step["scale"] for step in steps if "Resize" in _type_of(step)), None)
+    test_scale = next(
+        (step["scale"] for step in dicts_in(pipelines["test"]) if "scale" in step), None
+    )
     if test_scale is None:
-        raise InputError("--short-side needs a Resize step in the config's test pipeline")
-    for step in _dicts_in(list(pipelines.values())):
+        raise InputError("--short-side needs a step with a scale in the config's test pipeline")
+    for step in dicts_in(list(pipelines.values())):
         for key in ("scale", "scales", "crop_size"):
             if key in step and step.get("crop_type", "absolute").startswith("absolute"):
                 step[key] = _scaled(step[key], short_side / min(test_scale))
@@ -126,7 +64,9 @@ def _scaled(sizes: Any, factor: float) -> Any:
 
 def use_test_time_augmentation(cfg: Config) -> None:
     """Use the config's `tta_model` and `tta_pipeline`, by default a flip, merged by NMS."""
-    dataset: Any = dataset_of(cfg, "test")
+    if "tracker" in cfg.model:
+        raise InputError("--tta is for detectors, not trackers")
+    dataset = datasets_of(cfg, "test")[0]
     *steps, pack = dataset.pipeline
     flips = [dict(type="RandomFlip", prob=prob) for prob in (0.0, 1.0)]
     meta_keys = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
@@ -140,10 +80,10 @@ def use_test_time_augmentation(cfg: Config) -> None:
     }
 
 
-def _dicts_in(value: Any) -> Iterator[dict]:
+def dicts_in(value: Any) -> Iterator[Any]:
     if isinstance(value, dict):
         yield value
         value = list(value.values())
     if isinstance(value, list | tuple):
         for item in value:
-            yield from _dicts_in(item)
+            yield from dicts_in(item)

@@ -6,7 +6,7 @@ import mmcv
 from mmdet.apis import inference_detector
 from mmdet.visualization import DetLocalVisualizer
 
-from dab_mm.apis.config_edits import use_data_folder
+from dab_mm.apis.data_edits import use_data_folder
 from dab_mm.apis.models import load_model
 from dab_mm.apis.running import train
 from dab_mm.config_files import read_config

@@ -9,7 +9,8 @@ from mmengine import Config, DefaultScope
 from mmengine.device import get_device
 from mmengine.model import BaseModel
 
-from dab_mm.apis.config_edits import set_classes, set_precision
+from dab_mm.apis.config_edits import set_precision
+from dab_mm.apis.data_edits import set_classes
 from dab_mm.checkpoints import native
 from dab_mm.checkpoints.checkpoint import misfit_error
 from dab_mm.checkpoints.reading import read_checkpoint
@@ -48,7 +49,9 @@ def load_model(
     if faults := stored.load_into(model, cfg.model):
         raise misfit_error(stored.source, faults)
 
-    classes = stored.classes or tuple(map(str, range(model.bbox_head.num_classes)))
+    classes = stored.classes or tuple(
+        map(str, range(getattr(model, "detector", model).bbox_head.num_classes))
+    )
     set_classes(cfg, classes)
     model.cfg, model.dataset_meta = cfg, {"classes": classes}
     return model.to(device or get_device()).eval()

@@ -7,7 +7,8 @@ from mmdet.registry import RUNNERS
 from mmengine import Config
 from mmengine.runner import Runner, find_latest_checkpoint
 
-from dab_mm.apis.config_edits import settle_classes, use_test_time_augmentation
+from dab_mm.apis.config_edits import type_of, use_test_time_augmentation
+from dab_mm.apis.data_edits import settle_classes
 from dab_mm.checkpoints.reading import read_checkpoint
 from dab_mm.errors import InputError
 
@@ -41,6 +42,10 @@ def test(
     settle_classes(cfg, "test", known=read_checkpoint(checkpoint).classes)
     if tta:
         use_test_time_augmentation(cfg)
+    if type_of(cfg.test_evaluator) == "dab_mm.MOTChallengeMetric":
+        if out:
+            raise InputError("--out is for detectors. A tracker's results go to WORK_DIR/results")
+        cfg.test_evaluator.setdefault("outfile_prefix", str(Path(cfg.work_dir, "results")))
     runner = _build_runner(cfg)
     if out:
         runner.test_evaluator.metrics.append(DumpDetResults(str(out)))

@@ -34,6 +34,10 @@ class Checkpoint:
 
     def load_into(self, model: nn.Module, model_config: Mapping[str, Any] | None) -> list[str]:
         """Load the tensors that fit. Returns a sentence for each way in which the rest don't."""
+        if hasattr(model, "detector") and not any(n.startswith("detector.") for n in self.weights):
+            return self.load_into(
+                model.get_submodule("detector"), (model_config or {}).get("detector")
+            )
         wanted = model.state_dict()
         fitting = {
             name: tensor

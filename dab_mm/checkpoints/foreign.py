@@ -61,7 +61,7 @@ def config_for(
     is_dab = "decoder.ref_point_head.layers.0.weight" in weights
     width, backbone_width = weights["neck.convs.0.conv.weight"].shape[:2]
     found = {
-        **_resnet_settings(weights),
+        **resnet_settings(weights),
         **(_dab_settings(weights) if is_dab else {}),
         "num_queries": len(weights["query_embedding.weight"]),
         "neck.in_channels": [backbone_width],
@@ -72,7 +72,7 @@ def config_for(
     }
     for part, heads in zip(("encoder", "decoder"), num_heads, strict=True):
         attention = dict(embed_dims=width, num_heads=heads, dropout=dropout)
-        found[f"{part}.num_layers"] = _count(weights, f"{part}.layers")
+        found[f"{part}.num_layers"] = count_modules(weights, f"{part}.layers")
         found[f"{part}.layer_cfg.self_attn_cfg"] = attention
         found[f"{part}.layer_cfg.ffn_cfg"] = dict(
             embed_dims=width,
@@ -87,14 +87,14 @@ def config_for(
     return config.to_dict()
 
 
-def _count(weights: Weights, prefix: str) -> int:
+def count_modules(weights: Weights, prefix: str) -> int:
     """The number of numbered modules directly below `prefix`."""
     pattern = re.compile(rf"{re.escape(prefix)}\.(\d+)\.")
     return len({found[1] for name in weights if (found := pattern.match(name))})
 
 
-def _resnet_settings(weights: Weights) -> dict[str, Any]:
-    blocks = tuple(_count(weights, f"backbone.layer{stage}") for stage in (1, 2, 3, 4))
+def resnet_settings(weights: Weights) -> dict[str, Any]:
+    blocks = tuple(count_modules(weights, f"backbone.layer{stage}") for stage in (1, 2, 3, 4))
     depths = (50, 101, 152) if "backbone.layer1.0.conv3.weight" in weights else (18, 34)
     depth = next((depth for depth in depths if ResNet.arch_settings[depth][1] == blocks), None)
     return {

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from pathlib import Path
 from pprint import pformat
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch import Tensor
 from dab_mm.checkpoints.checkpoint import Checkpoint
 from dab_mm.checkpoints.mmdetection import classes_in
 from dab_mm.errors import InputError
+from dab_mm.files import drafted
 from dab_mm.weights import Weights
 
 KEY = "dab_mm"  # in the checkpoint's "meta"
@@ -54,11 +54,8 @@ def write(path: Path, weights: Weights, config: dict[str, Any], classes: tuple[s
     meta = {"cfg": text, "dataset_meta": {"classes": classes}}
     contents = {"meta": meta, "state_dict": weights}
     make_native(contents, config)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
+    with drafted(path) as draft:
         torch.save(contents, draft)
-        draft.replace(path)
 
 
 def _plain(value: Any) -> Any:

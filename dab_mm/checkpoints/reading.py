@@ -7,7 +7,7 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor
 
-from dab_mm.checkpoints import authors, hugging_face, mmdetection, native
+from dab_mm.checkpoints import authors, hugging_face, mmdetection, native, transcenter
 from dab_mm.checkpoints.checkpoint import Checkpoint
 from dab_mm.checkpoints.sources import HUGGING_FACE_FILES, locate
 from dab_mm.checkpoints.unpickling import load_pickled
@@ -32,6 +32,8 @@ def read_checkpoint(source: str | Path) -> Checkpoint:
             return hugging_face.read(source, weights, json.loads(settings.read_bytes()))
         if "refpoint_embed.weight" in weights:
             return authors.read(source, weights, contents.get("args"))
+        if "transformer.curr_pre.weight" in weights:
+            return transcenter.read(source, weights, contents.get("args"))
         if native.KEY in contents.get("meta", {}):
             return native.read(source, weights, contents)
         return mmdetection.read(source, weights, contents)

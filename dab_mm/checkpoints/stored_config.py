@@ -14,8 +14,8 @@ from dab_mm.config_files import read_config
 from dab_mm.errors import InputError
 
 _REGISTRIES = [
-    *(ours.MODELS, ours.DATASETS, stock.MODELS, stock.TASK_UTILS, stock.TRANSFORMS),
-    *(stock.DATASETS, stock.DATA_SAMPLERS),
+    *(ours.MODELS, ours.DATASETS, ours.DATA_SAMPLERS, ours.TRANSFORMS),
+    *(stock.MODELS, stock.DATASETS, stock.DATA_SAMPLERS, stock.TRANSFORMS, stock.TASK_UTILS),
 ]
 # Some of its other classes evaluate an argument, or run a config file that one names.
 _SAFE_IN_MMDET = (
@@ -36,7 +36,7 @@ def inference_config(checkpoint: Checkpoint) -> dict[str, Any]:
     stored = {key: checkpoint.config.get(key) for key in ("model", "test_dataloader")}
     stored = copy.deepcopy(stored)
     if unknown := _clean(stored):
-        reason = f"its config names {unknown[0]!r}, which is not a registered part of a DETR"
+        reason = f"its config names {unknown[0]!r}, which is not a registered part of our models"
         raise _ask_for_config(checkpoint, reason)
     return read_config("_base_/runtime").to_dict() | stored
 

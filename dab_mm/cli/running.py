@@ -35,7 +35,12 @@ def add_test_arguments(parser: ArgumentParser) -> None:
 def _add_shared_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("config", help="a file, or the name of one of ours, such as dab_detr_r50")
-    add("--data", type=Path, metavar="DIR", help="a COCO-style folder: sets paths and classes")
+    add(
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="COCO-style or MOTChallenge data: sets paths and classes",
+    )
     add("--work-dir", help="for logs and checkpoints; default: work_dirs/CONFIG")
     add("--short-side", type=int, metavar="N", help="scale all image sizes; tests get side N")
     add("--precision", choices=["fp32", "bf16"], help="on any device; default: the config's")
@@ -74,7 +79,7 @@ def run_test(options: Namespace) -> None:
 def _config_from(options: Namespace) -> "Config":
     from mmengine import DictAction
 
-    from dab_mm.apis import config_edits
+    from dab_mm.apis import config_edits, data_edits
     from dab_mm.config_files import read_config
 
     os.environ.setdefault("LOCAL_RANK", str(options.local_rank))
@@ -83,7 +88,7 @@ def _config_from(options: Namespace) -> "Config":
     if options.short_side:
         config_edits.set_short_side(cfg, options.short_side)
     if options.data:
-        config_edits.use_data_folder(cfg, options.data)
+        data_edits.use_data_folder(cfg, options.data)
 
     if malformed := [option for option in options.cfg_options if "=" not in option]:
         raise InputError(f"--cfg-options takes KEY=VALUE, not {malformed[0]}")

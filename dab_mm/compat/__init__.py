@@ -1,7 +1,10 @@
 """All that exists only because of an upstream version. Nothing outside this package checks one."""
 
 import sys
+from contextlib import redirect_stdout
+from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 
 from dab_mm.compat.mmcv_ext import StandInFinder
 from dab_mm.errors import InputError
@@ -23,3 +26,14 @@ def require_stack() -> None:
             f"{', '.join(missing)} not installed: install dab-mm with its extra, as in "
             "pip install '.[lite]', to get MMDetection without a compiler"
         )
+
+
+def import_trackeval() -> ModuleType:
+    """TrackEval's new releases demand NumPy 2, so dab-mm can't require it outright."""
+    if not find_spec("trackeval"):
+        raise InputError(
+            "scoring tracks needs TrackEval: pip install trackeval, or, to stay on NumPy 1, "
+            "pip install trackeval==1.0.0"
+        )
+    with redirect_stdout(None):  # it reports data sets that it can't import
+        return import_module("trackeval")

@@ -1,8 +1,9 @@
-"""The layouts in which COCO-style data sets come."""
+"""The layouts in which data sets come."""
 
 from pathlib import Path
 from typing import NamedTuple
 
+from dab_mm.data.mot_sequences import find_sequences
 from dab_mm.errors import InputError
 
 _SPLIT_NAMES = {"train": ["train"], "val": ["val", "valid"], "test": ["test"]}
@@ -11,6 +12,7 @@ _ANNOTATION_FILES = [
     "annotations/instances_{}2014.json",
     "annotations/instances_{}.json",
     "annotations/{}.json",
+    "annotations/{}_cocoformat.json",  # MMDetection's and MMTracking's converters
     "{}/_annotations.coco.json",  # Roboflow
 ]
 
@@ -31,13 +33,27 @@ def find_splits(folder: Path) -> dict[str, Split]:
             splits[split] = Split(file, _image_folder(folder, file))
     if not splits:
         examples = ", ".join(pattern.format("train") for pattern in _ANNOTATION_FILES)
-        raise InputError(f"{folder}: no COCO annotations. Looked for {examples}, and so for val")
+        raise InputError(
+            f"{folder}: no COCO annotations. Looked for {examples}, and so for val. "
+            "A tracker also takes MOTChallenge sequences, such as train/NAME/gt/gt.txt"
+        )
     return splits
+
+
+def find_sequence_splits(folder: Path) -> dict[str, Path]:
+    """The folders of MOTChallenge sequences. Sequences in no split are for training and testing."""
+    splits = {
+        split: folder / name
+        for split, names in _SPLIT_NAMES.items()
+        for name in names
+        if find_sequences(folder / name)
+    }
+    return splits or ({"train": folder, "test": folder} if find_sequences(folder) else {})
 
 
 def _image_folder(folder: Path, annotations: Path) -> Path:
     if annotations.parent != folder / "annotations":
         return annotations.parent
-    name = annotations.stem.removeprefix("instances_")
+    name = annotations.stem.removeprefix("instances_").removesuffix("_cocoformat")
     candidates = (folder / name, folder / "images" / name, folder / "images")
     return next(filter(Path.is_dir, candidates), folder)

@@ -10,20 +10,27 @@ from dab_mm.layers.conditional_attention import (
     ConditionalSelfAttention,
     ModulatedHWCrossAttention,
 )
-from dab_mm.layers.encoder import ImageTokens, ScaledPositionEncoder, TransformerEncoder
+from dab_mm.layers.deformable_attention import DeformableEncoder, MultiScaleDeformableAttention
+from dab_mm.layers.deformable_conv import ModulatedDeformConv
+from dab_mm.layers.encoder import ScaledPositionEncoder, TransformerEncoder
 from dab_mm.layers.feedforward import FFN, MLP, Linear
 from dab_mm.layers.position import SinePositionalEncoding
 from dab_mm.layers.resnet import ResNet
+from dab_mm.layers.tokens import ImageTokens, PyramidTokens
 
 __all__ = [
     "FFN",
     "MLP",
     "ConditionalCrossAttention",
     "ConditionalSelfAttention",
+    "DeformableEncoder",
     "ImageTokens",
     "Linear",
+    "ModulatedDeformConv",
     "ModulatedHWCrossAttention",
+    "MultiScaleDeformableAttention",
     "MultiheadAttention",
+    "PyramidTokens",
     "ResNet",
     "ScaledPositionEncoder",
     "SinePositionalEncoding",

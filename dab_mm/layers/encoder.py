@@ -1,18 +1,13 @@
 """Transformer encoders over the image's tokens."""
 
-from typing import NamedTuple
+from typing import Any
 
 from mmcv.cnn import build_norm_layer
 from torch import Tensor, nn
 
 from dab_mm.layers.feedforward import MLP
+from dab_mm.layers.tokens import ImageTokens
 from dab_mm.registry import MODELS, PartConfig, build_part
-
-
-class ImageTokens(NamedTuple):
-    content: Tensor  # [B, S, D]
-    position: Tensor  # [B, S, D], or [1, S, D] when no image is padded
-    padding: Tensor | None  # [B, S], True at padding; None when no image is padded
 
 
 def build_norm(config: PartConfig | None, channels: int) -> nn.Module:
@@ -22,22 +17,23 @@ def build_norm(config: PartConfig | None, channels: int) -> nn.Module:
 class EncoderLayer(nn.Module):
     """Self-attention, then the FFN, each followed by a norm."""
 
+    default_attention = "MultiheadAttention"
+
     def __init__(
         self, self_attn_cfg: PartConfig, ffn_cfg: PartConfig, norm_cfg: PartConfig | None = None
     ) -> None:
         super().__init__()
-        self.self_attn = build_part(self_attn_cfg, type="MultiheadAttention", batch_first=True)
+        self.self_attn = build_part(self_attn_cfg, type=self.default_attention, batch_first=True)
         self.ffn = build_part(ffn_cfg, type="FFN")
         self.embed_dims: int = self.self_attn.embed_dims
         self.norms = nn.ModuleList(build_norm(norm_cfg, self.embed_dims) for _ in range(2))
 
-    def forward(self, content: Tensor, position: Tensor, padding: Tensor | None) -> Tensor:
+    def forward(
+        self, content: Tensor, position: Tensor, padding: Tensor | None, **where: Any
+    ) -> Tensor:
+        """`where` is what this kind of attention takes besides, to know where to look."""
         content = self.self_attn(
-            query=content,
-            key=content,
-            query_pos=position,
-            key_pos=position,
-            key_padding_mask=padding,
+            query=content, query_pos=position, key_padding_mask=padding, **where
         )
         return self.norms[1](self.ffn(self.norms[0](content)))
 
@@ -55,7 +51,8 @@ class TransformerEncoder(nn.Module):
     def forward(self, tokens: ImageTokens) -> ImageTokens:
         content, position, padding = tokens
         for layer in self.layers:
-            content = layer(content, self.layer_position(content, position), padding)
+            layer_position = self.layer_position(content, position)
+            content = layer(content, layer_position, padding, key=content, key_pos=layer_position)
         return ImageTokens(content, position, padding)
 
     def layer_position(self, content: Tensor, position: Tensor) -> Tensor:

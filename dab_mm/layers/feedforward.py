@@ -10,8 +10,17 @@ from dab_mm.registry import MODELS, PartConfig
 
 
 class Linear(nn.Linear):
+    def forward(self, input: Tensor, relu: bool = False) -> Tensor:
+        return linear(input, self.weight, self.bias, relu)
+
+
+class HiddenLayer(nn.Sequential):
+    """A `Linear`, its activation and dropout. A ReLU is fused with the product."""
+
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        product, activation, dropout = self
+        fused = type(activation) is nn.ReLU
+        return dropout(product(input, relu=True) if fused else activation(product(input)))
 
 
 class MLP(nn.Module):
@@ -24,7 +33,7 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         *hidden_layers, output_layer = self.layers
         for layer in hidden_layers:
-            x = layer(x).relu()
+            x = layer(x, relu=True)
         return output_layer(x)
 
 
@@ -45,7 +54,7 @@ class FFN(nn.Module):
         widths = [embed_dims] + [feedforward_channels] * (num_fcs - 1)
         activation = act_cfg or dict(type="ReLU")
         hidden_layers = [
-            nn.Sequential(Linear(*pair), build_activation_layer(activation), nn.Dropout(ffn_drop))
+            HiddenLayer(Linear(*pair), build_activation_layer(activation), nn.Dropout(ffn_drop))
             for pair in pairwise(widths)
         ]
         output_layer = Linear(widths[-1], embed_dims)

@@ -13,42 +13,48 @@ from dab_mm.ops.onednn import fast_dtype, needs_grad
 _SMALLEST_PRODUCT = 2**22
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The same as `F.linear`."""
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
+    """The same as `F.linear`, followed by ReLU if asked."""
     if fast_dtype(x) != torch.float32 or x.numel() * weight.shape[0] < _SMALLEST_PRODUCT:
-        return F.linear(x, weight, bias)
+        y = F.linear(x, weight, bias)
+        return y.relu() if relu else y
     if needs_grad(x, weight, bias):
-        return _Linear.apply(x, weight, bias)
-    return _product(x, weight, bias)
+        return _Linear.apply(x, weight, bias, relu)
+    return _product(x, weight, bias, relu)
 
 
 def weight_gradient(grad_output: Tensor, x: Tensor) -> Tensor:
     """[..., N] and [..., K] to a linear layer's weight gradient [N, K]."""
     grad_output, x = grad_output.flatten(0, -2).T, x.flatten(0, -2).T
     # The first factor is copied into transposed order, so let it be the smaller one.
-    return _product(grad_output, x) if len(grad_output) <= len(x) else _product(x, grad_output).T
+    return linear(grad_output, x) if len(grad_output) <= len(x) else linear(x, grad_output).T
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
     if not weight.T.is_contiguous():
         weight = weight.contiguous()  # any third layout would get oneDNN's slow reference kernel
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    activation = "relu" if relu else "none"
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, activation, [], "")
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _product(x, weight, bias).detach()  # as a view, it could not be changed in place
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+        y = _product(x, weight, bias, relu).detach()  # as a view, it could not be changed in place
+        ctx.save_for_backward(x, weight, y if relu else None)
+        return y
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias = ctx.needs_input_grad
-        grad_output = grad_output.contiguous()
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, y = ctx.saved_tensors
+        for_x, for_weight, for_bias, _ = ctx.needs_input_grad
+        if y is not None:
+            grad = torch.ops.aten.threshold_backward(grad, y, 0)
+        grad = grad.contiguous()
         return (
-            _product(grad_output, weight.T) if for_x else None,
-            weight_gradient(grad_output, x) if for_weight else None,
-            grad_output.flatten(0, -2).sum(0) if for_bias else None,
+            _product(grad, weight.T) if for_x else None,
+            weight_gradient(grad, x) if for_weight else None,
+            grad.flatten(0, -2).sum(0) if for_bias else None,
+            None,
         )

@@ -1,0 +1,44 @@
+"""A labelled clip, whatever format it came in. A still image is a clip of one frame."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+# MOT16 and MOT17: person on vehicle, static person, distractor, reflection.
+_DISTRACTORS = (2, 7, 8, 12)
+_NON_MOTORISED_VEHICLE = 6
+
+
+@dataclass(frozen=True)
+class ClipInfo:
+    """What scoring needs to know of a clip, small enough to travel with each frame."""
+
+    name: str
+    class_names: Mapping[int, str]  # by category. Any other category is background
+    distractors: tuple[int, ...] = ()  # categories on which a prediction is not counted
+    copies: tuple[str, ...] = ()  # other names of the same frames
+
+
+@dataclass
+class Clip:
+    """`truth` and `detections` are `mot_file.ROW`s, sorted by frame."""
+
+    info: ClipInfo
+    frames: Sequence[int]  # each image's number in the rows
+    images: Sequence[str]
+    truth: np.ndarray | None
+    frame_rate: float | None = None
+    detections: np.ndarray | None = field(default=None, repr=False)
+
+
+def benchmark_distractors(clip_name: str) -> tuple[int, ...]:
+    """Only the sequences of these benchmarks have distractors, and have only people as objects."""
+    if clip_name.startswith("MOT20-"):
+        return (*_DISTRACTORS, _NON_MOTORISED_VEHICLE)
+    return _DISTRACTORS if clip_name.startswith(("MOT16-", "MOT17-")) else ()
+
+
+def common_name(class_name: str) -> str:
+    """The name under which a class is matched between a model and a data set."""
+    return "person" if class_name == "pedestrian" else class_name

@@ -1,0 +1,163 @@
+"""Steps for the frames of a clip. All but the packing go inside a `TransformBroadcaster`."""
+
+from typing import Any
+
+import cv2
+import mmcv
+import numpy as np
+from mmcv.transforms import BaseTransform, LoadImageFromFile
+from mmcv.transforms.utils import cache_randomness
+from mmdet.datasets import transforms
+from mmdet.structures.bbox import HorizontalBoxes
+
+from dab_mm.registry import TRANSFORMS
+
+Results = dict[str, Any]
+
+# The principal components of ImageNet's colours (Krizhevsky et al.), each times its eigenvalue.
+_LIGHTING_BGR = np.array(
+    [[-0.5836, -0.6948, 0.4203], [-0.5808, -0.0045, -0.8140], [-0.5675, 0.7192, 0.4009]]
+) * (0.2175, 0.0188, 0.0045)
+_GREY_BGR = np.array([0.114, 0.587, 0.299])
+
+
+@TRANSFORMS.register_module()
+class LoadFrame(LoadImageFromFile):
+    """Reads `img_path`, unless the frame is there already."""
+
+    def transform(self, results: Results) -> Results:
+        return results if "img" in results else super().transform(results)
+
+
+@TRANSFORMS.register_module()
+class LoadTrackAnnotations(BaseTransform):
+    """Loads the boxes, and as each box's "label" the pair of its label and its id.
+
+    Every stock transform keeps the labels with their boxes, while several forget the ids.
+    `PackTrackInputs` takes the pairs apart again.
+    """
+
+    def transform(self, results: Results) -> Results:
+        def column(*keys: str, dtype: type) -> np.ndarray:
+            return np.array([[row[key] for key in keys] for row in results["instances"]], dtype)
+
+        results["gt_bboxes"] = HorizontalBoxes(column("bbox", dtype=np.float32).reshape(-1, 4))
+        results["gt_ignore_flags"] = column("ignore_flag", dtype=bool).reshape(-1)
+        results["gt_bboxes_labels"] = column("bbox_label", "instance_id", dtype=int).reshape(-1, 2)
+        return results
+
+
+@TRANSFORMS.register_module()
+class PackTrackInputs(transforms.PackTrackInputs):
+    def __init__(self, meta_keys: tuple[str, ...] = ()) -> None:
+        usual = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor", "content_box")
+        super().__init__(tuple(meta_keys), (*usual, "frame_id", "video_id", "ori_video_length"))
+
+    def transform(self, results: Results) -> Results:
+        if "gt_bboxes" in results:
+            pairs = results["gt_bboxes_labels"]
+            results = {
+                **results,
+                "gt_bboxes": [boxes.tensor.numpy() for boxes in results["gt_bboxes"]],
+                "gt_bboxes_labels": [frame[:, 0] for frame in pairs],
+                "gt_instances_ids": [frame[:, 1] for frame in pairs],
+            }
+        return super().transform(results)
+
+
+@TRANSFORMS.register_module()
+class Letterbox(BaseTransform):
+    """Fits the frame into a black canvas of `scale`, (width, height): left, and centred vertically.
+
+    Its `content_box` tells the model where the picture is, so no step after it may move the picture.
+
+    Args:
+        zoom: The spread and limit of a random change of scale.
+        shift: The spread of a random shift, as a share of the canvas; twice that is the limit.
+        shift_per_axis: Take that share of each side, rather than of the longer one.
+        perturbation: The spread of a further zoom and shift, which is never shared, for a frame
+            that only simulates a previous one.
+    """
+
+    def __init__(
+        self,
+        scale: tuple[int, int],
+        zoom: float = 0.0,
+        shift: float = 0.0,
+        shift_per_axis: bool = False,
+        perturbation: float = 0.05,
+        interpolation: str = "bilinear",
+    ) -> None:
+        self.canvas = np.array(scale)
+        self.zoom, self.shift, self.shift_per_axis = zoom, shift, shift_per_axis
+        self.perturbation, self.interpolation = perturbation, interpolation
+
+    @cache_randomness
+    def _draw_view(self) -> tuple[float, np.ndarray]:
+        if not (self.zoom or self.shift):
+            return 1.0, np.zeros(2)
+        sides = self.canvas if self.shift_per_axis else self.canvas.max()
+        return 1 + _normal(1, self.zoom, limit=1)[0], _normal(2, self.shift, limit=2) * sides
+
+    def transform(self, results: Results) -> Results:
+        view, shift = self._draw_view()  # the size and the place of what the canvas shows
+        if results.get("simulated"):
+            shift = shift + _normal(2, self.perturbation, limit=2) * self.canvas * view
+            view *= 1 + _normal(1, self.perturbation, limit=1)[0]
+
+        size = np.array(results["img"].shape[1::-1])
+        fitted = size * (self.canvas / size).min()
+        corner = np.array([0, (self.canvas[1] - fitted[1]) / 2])
+        corner = ((corner - shift - self.canvas / 2) / view + self.canvas / 2).round().astype(int)
+        new_size = (fitted / view).round().astype(int).clip(min=1)
+        corner = corner.clip(-(new_size // 2), self.canvas - (new_size + 1) // 2)  # stay in sight
+        (left, top), (right, bottom) = np.clip([corner, corner + new_size], 0, self.canvas).tolist()
+
+        resized = mmcv.imresize(results["img"], new_size.tolist(), interpolation=self.interpolation)
+        results["img"] = np.zeros((*self.canvas[::-1], 3), resized.dtype)
+        visible = resized[top - corner[1] :, left - corner[0] :][: bottom - top, : right - left]
+        results["img"][top:bottom, left:right] = visible
+        results["img_shape"] = results["img"].shape[:2]
+        results["content_box"] = left, top, right, bottom
+        results["scale_factor"] = tuple((new_size / size).tolist())
+        if "gt_bboxes" in results:
+            results["gt_bboxes"].rescale_(results["scale_factor"])
+            results["gt_bboxes"].translate_(corner.tolist())
+        return results
+
+
+def _normal(count: int, spread: float, limit: float) -> np.ndarray:
+    return spread * np.random.randn(count).clip(-limit, limit)
+
+
+@TRANSFORMS.register_module()
+class RandomColor(BaseTransform):
+    """Changes brightness, contrast, saturation and lighting, for each frame on its own."""
+
+    def __init__(self, prob: float = 0.2, amount: float = 0.4, lighting: float = 0.1) -> None:
+        self.prob, self.amount, self.lighting = prob, amount, lighting
+
+    def transform(self, results: Results) -> Results:
+        if np.random.rand() < self.prob:
+            brightness, contrast, saturation = 1 + np.random.uniform(-self.amount, self.amount, 3)
+            mean_grey = _GREY_BGR @ cv2.mean(results["img"])[:3]
+            mixing = brightness * contrast * (saturation * np.eye(3) + (1 - saturation) * _GREY_BGR)
+            light = 255 * _LIGHTING_BGR @ np.random.normal(0, self.lighting, 3)
+            offset = brightness * (1 - contrast) * mean_grey + light
+            results["img"] = cv2.transform(results["img"], np.column_stack([mixing, offset]))
+        return results
+
+
+@TRANSFORMS.register_module()
+class RandomBlur(BaseTransform):
+    def __init__(self, prob: float = 0.1, size: int = 11, sigmas: tuple = (2.0, 5.0)) -> None:
+        self.prob, self.size, self.sigmas = prob, size, sigmas
+
+    @cache_randomness
+    def _draw_sigma(self) -> float | None:
+        return np.random.uniform(*self.sigmas) if np.random.rand() < self.prob else None
+
+    def transform(self, results: Results) -> Results:
+        if sigma := self._draw_sigma():
+            results["img"] = cv2.GaussianBlur(results["img"], (self.size, self.size), sigma)
+        return results

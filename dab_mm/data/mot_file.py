@@ -1,0 +1,121 @@
+"""MOTChallenge text files: ground truth, detections and results."""
+
+import re
+from bisect import bisect_left, bisect_right
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dab_mm.errors import InputError, some_of
+from dab_mm.files import drafted
+
+ROW = np.dtype(
+    [
+        ("frame", np.int64),
+        ("id", np.int64),
+        ("box", np.float64, 4),  # left, top, width, height
+        ("score", np.float64),  # in ground truth, 0 marks a row that is no object
+        ("category", np.int64),
+        ("visibility", np.float64),
+        ("crowd", np.bool_),  # neither an object nor background
+    ]
+)
+PERSON = 1  # the category of a file that has no such column
+DECIMALS = 3
+
+
+def new_rows(count: int = 0, **columns: object) -> np.ndarray:
+    rows = np.zeros(count, ROW)
+    for name, values in {"score": 1, "category": PERSON, "visibility": 1, **columns}.items():
+        if count:
+            rows[name] = values
+    return rows
+
+
+def result_rows(
+    frames: ArrayLike,
+    ids: np.ndarray,
+    corners: np.ndarray,
+    scores: np.ndarray,
+    categories: ArrayLike,
+) -> np.ndarray:
+    """Rounded as their file will be, so that the two score alike."""
+    corners = corners.astype(np.float64)
+    boxes = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(DECIMALS)
+    scores = scores.astype(np.float64).round(DECIMALS)
+    return new_rows(len(ids), frame=frames, id=ids, box=boxes, score=scores, category=categories)
+
+
+def by_frame(rows: np.ndarray) -> np.ndarray:
+    return rows[np.argsort(rows["frame"], kind="stable")]
+
+
+def in_frame(rows: np.ndarray, frame: int) -> np.ndarray:
+    """The rows of one frame, from `rows` sorted `by_frame`."""
+    # `np.searchsorted` would first copy the whole column.
+    return rows[bisect_left(rows["frame"], frame) : bisect_right(rows["frame"], frame)]
+
+
+def corners(rows: np.ndarray) -> np.ndarray:
+    return np.hstack([rows["box"][:, :2], rows["box"][:, :2] + rows["box"][:, 2:]])
+
+
+def read_rows(path: Path) -> np.ndarray:
+    """The file's rows, sorted by frame."""
+    table = _read_table(path)
+    if not len(table):
+        return new_rows()
+    if table.shape[1] < 6:
+        raise InputError(f"{path}: a row needs frame, id, left, top, width and height")
+    counts = table[:, :2]
+    faulty = ~np.isfinite(table).all(1) | ((counts % 1 != 0) | (abs(counts) > 2**53)).any(1)
+    if faulty.any():
+        raise InputError(
+            f"{path}: frames and ids must be whole numbers, and all values finite: "
+            f"row {some_of(np.flatnonzero(faulty) + 1)}"
+        )
+    rows = new_rows(len(table), frame=table[:, 0], id=table[:, 1], box=table[:, 2:6])
+    if table.shape[1] > 6:
+        rows["score"] = table[:, 6]
+    # MOT15 has world coordinates here, and many files -1 or 0 throughout.
+    if table.shape[1] > 7 and _are_categories(table[:, 7]):
+        rows["category"] = table[:, 7]
+        if table.shape[1] == 9 and table[:, 8].any():
+            rows["visibility"] = np.where(table[:, 8] < 0, 1, table[:, 8])
+    return by_frame(rows)
+
+
+def _are_categories(column: np.ndarray) -> bool:
+    return bool(column.any() and (column >= 0).all() and (column % 1 == 0).all())
+
+
+def _read_table(path: Path) -> np.ndarray:
+    try:
+        lines = [line.strip(" \t,;") for line in path.read_text("utf-8-sig").splitlines()]
+        lines = [line for line in lines if line]
+        if lines and not re.search(r"\b\d", lines[0]):  # a header
+            del lines[0]
+        if not lines:
+            return np.zeros((0, 0))
+        separator = next((mark for mark in ";\t," if mark in lines[0]), None)
+        if separator != ",":  # so any comma is a decimal one
+            lines = [line.replace(",", ".") for line in lines]
+        return np.loadtxt(lines, delimiter=separator, quotechar='"', ndmin=2)
+    except ValueError as error:
+        raise InputError(f"{path}: not a MOTChallenge table: {error}") from error
+
+
+def require_unique_ids(rows: np.ndarray, source: object) -> None:
+    keys, counts = np.unique(rows[["frame", "category", "id"]], return_counts=True)
+    if repeats := [f"id {id} in frame {frame}" for frame, _, id in keys[counts > 1]]:
+        raise InputError(f"{source}: an object has two boxes in a frame: {some_of(repeats)}")
+
+
+def write_results(path: Path, rows: np.ndarray) -> None:
+    """As the benchmarks take them. The category is written only if some row is not a person."""
+    only_people = (rows["category"] == PERSON).all()
+    categories = np.full(len(rows), -1) if only_people else rows["category"]
+    table = np.column_stack([rows["frame"], rows["id"], rows["box"], rows["score"], categories])
+    with drafted(path) as draft:
+        np.savetxt(draft, table, fmt="%d,%d" + f",%.{DECIMALS}f" * 5 + ",%d,-1,-1")

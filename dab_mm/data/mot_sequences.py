@@ -1,0 +1,128 @@
+"""MOTChallenge folders: a sequence's frames, ``gt/gt.txt``, ``det/det.txt`` and ``seqinfo.ini``."""
+
+import configparser
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from dab_mm.data.clip import Clip, ClipInfo, benchmark_distractors
+from dab_mm.data.mot_file import PERSON, read_rows, require_unique_ids
+from dab_mm.errors import InputError, some_of
+
+IMAGE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+_TRUTH, _DETECTIONS, _SETTINGS = "gt/gt.txt", "det/det.txt", "seqinfo.ini"
+_COPY = re.compile(r"(MOT17-\d+)-(?:DPM|FRCNN|SDP)")
+
+
+def find_sequences(folder: Path) -> list[Path]:
+    """The sequences in `folder`, or `folder` itself if it is one."""
+    for candidates in ([folder], sorted(folder.glob("[!.]*/"))):
+        marks = (_TRUTH, _DETECTIONS, _SETTINGS, "img1")
+        if found := [path for path in candidates if any((path / mark).exists() for mark in marks)]:
+            return found
+    return []
+
+
+def read_sequences(folder: Path, with_detections: bool = False) -> list[Clip]:
+    """MOT17's three copies of a video differ only in their detections. Without those, it is one."""
+    groups: dict[str, list[Path]] = {}
+    for path in find_sequences(folder):
+        copy = None if with_detections else _COPY.fullmatch(path.name)
+        groups.setdefault(copy[1] if copy else path.name, []).append(path)
+    if not groups:
+        raise InputError(f"{folder}: holds no MOTChallenge sequence, such as NAME/{_TRUTH}")
+    clips = [read_sequence(first, with_detections) for first, *_ in groups.values()]
+    for clip, (_, *copies) in zip(clips, groups.values(), strict=True):
+        clip.info = replace(clip.info, copies=tuple(path.name for path in copies))
+    return clips
+
+
+def read_sequence(folder: Path, with_detections: bool = False) -> Clip:
+    settings = _read_settings(folder / _SETTINGS)
+    images = _find_images(folder, settings.get("imdir", "img1"))
+    info, truth = read_truth(folder / _TRUTH, folder.name)
+    detections = read_rows(folder / _DETECTIONS) if with_detections else None
+    labelled = [rows["frame"] for rows in (truth, detections) if rows is not None]
+    frames = _number_frames(
+        folder, images, set(np.concatenate([[], *labelled]).astype(int).tolist())
+    )
+    return Clip(info, frames, list(map(str, images)), truth, frame_rate(folder), detections)
+
+
+def read_truth(path: Path, name: str) -> tuple[ClipInfo, np.ndarray | None]:
+    """The ground truth of the sequence `name`, if `path` exists, and what its categories mean."""
+    truth = read_rows(path) if path.exists() else None
+    used = [] if truth is None else np.unique(truth["category"][truth["score"] != 0]).tolist()
+    if distractors := benchmark_distractors(name):
+        names = {PERSON: "person"}
+    elif (labels := path.with_name("labels.txt")).exists():  # as CVAT writes it
+        lines = labels.read_text("utf-8-sig").splitlines()
+        names = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()}
+        if unnamed := set(used) - names.keys():
+            raise InputError(
+                f"{labels}: has no line for the class {some_of(unnamed)} of {path.name}"
+            )
+    else:
+        names = {number: "person" if number == PERSON else f"class {number}" for number in used}
+    if truth is not None:
+        require_unique_ids(truth[truth["score"] != 0], path)
+    return ClipInfo(name, names, distractors), truth
+
+
+def numbered_classes(names: Iterable[str]) -> dict[int, str]:
+    """Those of `names` that `read_truth` makes up, by their categories."""
+    matches = (re.fullmatch(r"person|class (\d+)", name) for name in names)
+    return {int(match[1] or PERSON): match[0] for match in matches if match}
+
+
+def frame_rate(folder: Path) -> float | None:
+    text = _read_settings(folder / _SETTINGS).get("framerate")
+    try:
+        return (float(text) or None) if text else None
+    except ValueError as error:
+        raise InputError(f"{folder / _SETTINGS}: frameRate is not a number: {text}") from error
+
+
+def _read_settings(path: Path) -> Mapping[str, str]:
+    parser = configparser.ConfigParser(interpolation=None)
+    try:
+        parser.read(path, "utf-8-sig")
+    except (configparser.Error, UnicodeDecodeError) as error:
+        raise InputError(f"{path}: {error}") from error
+    return {key: value for section in parser.values() for key, value in section.items()}
+
+
+def images_in(folder: Path) -> list[Path]:
+    """In natural order: 2.jpg comes before 10.jpg."""
+    images = [path for path in folder.glob("[!.]*") if path.suffix.lower() in IMAGE_SUFFIXES]
+    return sorted(images, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path.name))
+
+
+def _find_images(folder: Path, usual_place: str) -> list[Path]:
+    if images := images_in(folder / usual_place.replace("\\", "/")) or images_in(folder):
+        return images
+    found = {path.name: images for path in folder.glob("[!.]*/") if (images := images_in(path))}
+    if len(found) != 1:
+        cause = f"has images in {some_of(sorted(found))}" if found else "has no frames"
+        raise InputError(
+            f"{folder}: {cause}. Put them in img1, or name their folder in {_SETTINGS}"
+        )
+    return found.popitem()[1]
+
+
+def _number_frames(folder: Path, images: list[Path], labelled: set[int]) -> Sequence[int]:
+    """The numbers in the images' names if the labels use those, or else their order from 1."""
+    counted = range(1, len(images) + 1)
+    named = [int(found[1]) for path in images if (found := re.search(r"(\d+)\D*$", path.stem))]
+    choices: list[Sequence[int]] = [counted]
+    if len(set(named)) == len(images) and named == sorted(named):
+        from_one = [number + 1 for number in named]
+        choices = [from_one, named] if named[0] == 0 else [named, counted]
+    for numbers in choices:
+        if labelled <= set(numbers):
+            return numbers
+    missing = sorted(labelled - set(choices[0]))
+    raise InputError(f"{folder}: has labels but no image for frame {some_of(missing)}")

@@ -1,0 +1,75 @@
+"""Reading and computing a feature map only at some of its cells. A cell is an integer (x, y)."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from dab_mm.ops.gather import gather
+from dab_mm.ops.linear import linear
+
+
+def window(cells: Tensor, steps: range = range(-1, 2)) -> Tensor:
+    """[..., 2] to the square of cells around each, row by row: by default [..., 9, 2]."""
+    return cells[..., None, :] + cells.new_tensor([(x, y) for y in steps for x in steps])
+
+
+def patches(features: Tensor, images: Tensor | int, cells: Tensor) -> Tensor:
+    """What a 3x3 convolution of `features` [B, D, H, W] sees at `cells` [N, 2]: [N, 9, D]."""
+    x, y = window(cells).unbind(-1)
+    inside_x, inside_y = x.clamp(0, features.shape[3] - 1), y.clamp(0, features.shape[2] - 1)
+    image = torch.as_tensor(images, device=cells.device)[..., None]
+    values = features.permute(0, 2, 3, 1)[image, inside_y, inside_x]
+    return values.mul_(((x == inside_x) & (y == inside_y))[..., None])
+
+
+def convolve_patches(patches: Tensor, conv: nn.Conv2d) -> Tensor:
+    return linear(patches.flatten(1), conv.weight.permute(0, 2, 3, 1).flatten(1), conv.bias)
+
+
+class LazyMap:
+    """One image's feature map, whose cells are computed when they are first read. For inference.
+
+    `compute` takes cells [N, 2] to their features [N, D].
+    """
+
+    def __init__(self, size: tuple[int, int], compute: Callable[[Tensor], Tensor]) -> None:
+        self.size, self._compute = size, compute
+        self._values: Tensor | None = None
+        self._known: Tensor | None = None
+
+    def covering(self, cells: Tensor) -> Tensor:
+        """The map [1, D, H, W], right at least at `cells` [..., 2], of which there must be some."""
+        height, width = self.size
+        x, y = cells.unbind(-1)
+        wanted = cells.new_zeros(height * width, dtype=torch.bool)
+        wanted[y.clamp(0, height - 1) * width + x.clamp(0, width - 1)] = True
+        missing = (wanted if self._known is None else wanted & ~self._known).nonzero()[:, 0]
+        self._known = wanted if self._known is None else wanted | self._known
+        if len(missing):
+            found = self._compute(torch.stack([missing % width, missing // width], -1)).float()
+            if self._values is None:
+                self._values = found.new_zeros(height * width, found.shape[1])
+            self._values[missing] = found
+        assert self._values is not None
+        return self._values.view(1, height, width, -1).permute(0, 3, 1, 2)
+
+    def patches(self, cells: Tensor) -> Tensor:
+        return patches(self.covering(window(cells)), 0, cells)
+
+    def around(self, points: Tensor) -> Tensor:
+        """The map, right for bilinear samples at `points` [..., 2]."""
+        return self.covering(window(points.floor().long(), range(2)))
+
+    def upsampled(self, size: tuple[int, int]) -> "LazyMap":
+        """As by bilinear interpolation with the corners aligned."""
+        steps = [(old - 1) / max(new - 1, 1) for old, new in zip(self.size, size, strict=True)]
+
+        def compute(cells: Tensor) -> Tensor:
+            points = cells * torch.tensor(steps[::-1], device=cells.device)
+            value = self.around(points).flatten(2).transpose(1, 2)[:, :, None]
+            points = points.view(1, -1, 1, 1, 1, 2)
+            weights = torch.ones_like(points[..., 0])
+            return gather(value, [self.size], points, weights, normalised=False)[0, :, 0]
+
+        return LazyMap(size, compute)

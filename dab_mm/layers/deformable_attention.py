@@ -1,0 +1,124 @@
+"""Deformable DETR's attention and encoder (Zhu et al., arXiv 2010.04159)."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dab_mm.layers.attention import Attention
+from dab_mm.layers.encoder import EncoderLayer
+from dab_mm.layers.feedforward import Linear
+from dab_mm.layers.tokens import PyramidTokens
+from dab_mm.ops.deformable import multi_scale_deformable_attn
+from dab_mm.ops.gather import Sizes
+from dab_mm.registry import MODELS, PartConfig
+
+
+@MODELS.register_module()
+class MultiScaleDeformableAttention(Attention):
+    """mmcv's, with the batch first: each head reads a few points of each level, near a reference."""
+
+    def __init__(
+        self,
+        embed_dims: int = 256,
+        num_heads: int = 8,
+        num_levels: int = 4,
+        num_points: int = 4,
+        dropout: float = 0.1,
+        batch_first: bool = True,
+    ) -> None:
+        super().__init__(embed_dims, num_heads, proj_drop=dropout, batch_first=batch_first)
+        self.num_levels, self.num_points = num_levels, num_points
+        self.sampling_offsets = Linear(embed_dims, num_heads * num_levels * num_points * 2)
+        self.attention_weights = Linear(embed_dims, num_heads * num_levels * num_points)
+        self.value_proj = Linear(embed_dims, embed_dims)
+        self.output_proj = Linear(embed_dims, embed_dims)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Each head starts by looking in a direction of its own, 1, 2, 3... cells away."""
+        for parameter in self.parameters():
+            parameter.zero_()
+        nn.init.xavier_uniform_(self.value_proj.weight)
+        nn.init.xavier_uniform_(self.output_proj.weight)
+        angles = torch.arange(self.num_heads) * (2 * math.pi / self.num_heads)
+        directions = torch.stack([angles.cos(), angles.sin()], -1)
+        directions /= directions.abs().amax(-1, keepdim=True)
+        offsets = directions[:, None, None] * torch.arange(1, self.num_points + 1)[:, None]
+        self.sampling_offsets.bias.copy_(offsets.expand(-1, self.num_levels, -1, -1).flatten())
+
+    def forward(
+        self,
+        query: Tensor,
+        *,
+        reference_points: Tensor,
+        spatial_shapes: Sizes | Tensor,
+        value: Tensor | None = None,
+        query_pos: Tensor | None = None,
+        key_padding_mask: Tensor | None = None,
+        **unused: Any,
+    ) -> Tensor:
+        values = self.project(query if value is None else value, key_padding_mask)
+        return self.read(values, spatial_shapes, query, query_pos, reference_points)
+
+    def project(self, memory: Tensor, padding: Tensor | None) -> Tensor:
+        """The values [B, S, heads, C], which any number of queries can then `read`."""
+        values = self.value_proj(memory)
+        if padding is not None:
+            values = values.mul_(~padding[..., None])
+        return self.split_heads(values)
+
+    def read(
+        self,
+        values: Tensor,
+        sizes: Sizes | Tensor,
+        query: Tensor,
+        query_pos: Tensor | None,
+        reference: Tensor,
+    ) -> Tensor:
+        """`reference` [B, Q, levels, 2 or 4] is each query's point or box on every level."""
+        placed = query if query_pos is None else query + query_pos
+        weights = self.split_heads(self.attention_weights(placed)).softmax(-1)
+        offsets = self.split_heads(self.sampling_offsets(placed))
+        if reference.shape[-1] == 2:
+            step = 1 / torch.as_tensor(sizes).flip(-1).to(reference)
+        else:
+            step = reference[..., 2:] / (2 * self.num_points)
+        points = torch.addcmul(
+            self._per_sample(reference[..., :2]), offsets, self._per_sample(step)
+        )
+
+        samples = (self.num_levels, self.num_points)
+        attended = multi_scale_deformable_attn(
+            values, sizes, points.unflatten(-1, (*samples, 2)), weights.unflatten(-1, samples)
+        )
+        return query + self.proj_drop(self.output_proj(attended))
+
+    def _per_sample(self, pairs: Tensor) -> Tensor:
+        """[..., levels, 2] to [..., 1, levels * points * 2]: short rows would broadcast slowly."""
+        return torch.cat([pairs] * self.num_points, -1).flatten(-2)[..., None, :]
+
+
+class DeformableEncoderLayer(EncoderLayer):
+    default_attention = "MultiScaleDeformableAttention"
+
+
+@MODELS.register_module()
+class DeformableEncoder(nn.Module):
+    """Each token attends to points around its own centre."""
+
+    def __init__(self, num_layers: int, layer_cfg: PartConfig) -> None:
+        super().__init__()
+        layers = [DeformableEncoderLayer(**layer_cfg) for _ in range(num_layers)]
+        self.layers = nn.ModuleList(layers)
+        self.embed_dims = layers[0].embed_dims
+        self.num_levels: int = layers[0].self_attn.num_levels
+
+    def forward(self, tokens: PyramidTokens) -> PyramidTokens:
+        content = tokens.content
+        where = dict(reference_points=tokens.centres(), spatial_shapes=tokens.sizes)
+        for layer in self.layers:
+            content = layer(content, tokens.position, tokens.padding, **where)
+        return tokens._replace(content=content)

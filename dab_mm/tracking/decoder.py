@@ -1,0 +1,90 @@
+"""TransCenter's queries, one for each token, and the two decoders that they pass through."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from dab_mm.layers import FFN, Linear, PyramidTokens
+from dab_mm.layers.encoder import build_norm
+from dab_mm.registry import MODELS, PartConfig, build_part
+
+# From queries [B, Q, D] and their reference points [B, Q, levels, 2] to every layer's output.
+Reader = Callable[[Tensor, Tensor], list[Tensor]]
+
+
+@MODELS.register_module()
+class QueryNetwork(nn.Module):
+    """A residual MLP and a norm."""
+
+    def __init__(self, embed_dims: int, hidden_dims: int = 512, dropout: float = 0.1) -> None:
+        super().__init__()
+        self.ffn = FFN(embed_dims, hidden_dims, ffn_drop=dropout)
+        self.norm = nn.LayerNorm(embed_dims)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.norm(self.ffn(tokens))
+
+
+@MODELS.register_module()
+class LinearQueryNetwork(nn.Module):
+    """One linear layer and ReLU."""
+
+    def __init__(self, embed_dims: int, dropout: float = 0.1) -> None:
+        super().__init__()
+        self.linear = Linear(embed_dims, embed_dims)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.dropout(self.linear(tokens, relu=True)).to(tokens.dtype)
+
+
+class CrossLayer(nn.Module):
+    """Deformable cross-attention, then the FFN, each followed by a norm."""
+
+    def __init__(
+        self, cross_attn_cfg: PartConfig, ffn_cfg: PartConfig, norm_cfg: PartConfig | None = None
+    ) -> None:
+        super().__init__()
+        self.cross_attn = build_part(cross_attn_cfg, type="MultiScaleDeformableAttention")
+        self.ffn = build_part(ffn_cfg, type="FFN")
+        self.norms = nn.ModuleList(
+            build_norm(norm_cfg, self.cross_attn.embed_dims) for _ in range(2)
+        )
+
+    def forward(
+        self, content: Tensor, queries: Tensor, reference: Tensor, values: Tensor, sizes: list
+    ) -> Tensor:
+        content = self.cross_attn.read(values, sizes, content, queries, reference)
+        return self.norms[1](self.ffn(self.norms[0](content)))
+
+
+class CrossDecoder(nn.Module):
+    """It has no self-attention, so a query gives the same output with or without the others."""
+
+    def __init__(self, num_layers: int, layer_cfg: PartConfig) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(CrossLayer(**layer_cfg) for _ in range(num_layers))
+
+    def forward(self, memory: PyramidTokens) -> Reader:
+        values = [layer.cross_attn.project(memory.content, memory.padding) for layer in self.layers]
+
+        def read(queries: Tensor, reference: Tensor) -> list[Tensor]:
+            outputs = [queries]
+            for layer, layer_values in zip(self.layers, values, strict=True):
+                outputs.append(layer(outputs[-1], queries, reference, layer_values, memory.sizes))
+            return outputs[1:]
+
+        return read
+
+
+@MODELS.register_module()
+class DualDeformableDecoder(nn.Module):
+    """Two decoders: `detection` reads the current frame, and `tracking` the previous one."""
+
+    def __init__(self, num_layers: int, layer_cfg: PartConfig) -> None:
+        super().__init__()
+        self.detection = CrossDecoder(num_layers, layer_cfg)
+        self.tracking = CrossDecoder(num_layers, layer_cfg)
+
+    def forward(self, memory: PyramidTokens, previous: PyramidTokens) -> tuple[Reader, Reader]:
+        return self.detection(memory), self.tracking(previous)

@@ -1,0 +1,65 @@
+"""From a decoder's tokens of every level to one map, twice as fine as the finest level."""
+
+from collections.abc import Callable, Sequence
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dab_mm.layers import ModulatedDeformConv
+from dab_mm.layers.cells import LazyMap
+from dab_mm.registry import MODELS
+
+
+class FusionBlock(nn.Module):
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.conv = ModulatedDeformConv(in_channels, out_channels)
+        self.norm = nn.BatchNorm2d(out_channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.conv(x)).relu_()
+
+    def lazily(self, x: LazyMap) -> LazyMap:
+        def compute(cells: Tensor) -> Tensor:
+            return self.norm(self.conv.at(x, cells)[:, :, None, None]).flatten(1).relu_()
+
+        return LazyMap(x.size, compute)
+
+
+@MODELS.register_module()
+class DeformableFusion(nn.Module):
+    """From the coarsest level on: upsample, add the next level, apply a deformable block."""
+
+    def __init__(self, embed_dims: int, num_levels: int, out_channels: int = 64) -> None:
+        super().__init__()
+        self.out_channels = out_channels
+        self.blocks = nn.ModuleList(  # the finest first, as the levels are
+            FusionBlock(embed_dims, embed_dims) for _ in range(num_levels - 1)
+        )
+        self.output_block = FusionBlock(embed_dims, out_channels)
+
+    def forward(self, levels: Sequence[Tensor]) -> Tensor:
+        fused = self._merge(levels)
+        return self.output_block(_upsample(fused, _doubled(fused.shape[2:])))
+
+    def lazily(
+        self, size: tuple[int, int], finest: Callable[[Tensor], Tensor], coarser: Sequence[Tensor]
+    ) -> LazyMap:
+        """The same for one image, computing its `finest` level, of `size`, only where needed."""
+        above = _upsample(self._merge(coarser), size)[0].permute(1, 2, 0)
+        summed = LazyMap(size, lambda cells: above[cells[:, 1], cells[:, 0]] + finest(cells))
+        return self.output_block.lazily(self.blocks[0].lazily(summed).upsampled(_doubled(size)))
+
+    def _merge(self, levels: Sequence[Tensor]) -> Tensor:
+        *finer, fused = levels
+        for level, block in zip(reversed(finer), reversed(self.blocks), strict=False):
+            fused = block(_upsample(fused, level.shape[2:]) + level)
+        return fused
+
+
+def _doubled(size: Sequence[int]) -> tuple[int, int]:
+    return 2 * size[0], 2 * size[1]
+
+
+def _upsample(x: Tensor, size: Sequence[int]) -> Tensor:
+    return F.interpolate(x, size, mode="bilinear", align_corners=True)
