@@ -2,10 +2,10 @@
 
 import multiprocessing
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import mmcv.ops
-import numba
 import pytest
 import torch
 from helpers import COMPILED_MMCV
@@ -16,6 +16,7 @@ from mmcv.ops import multi_scale_deform_attn as mmcv_attention
 from torch.testing import assert_close
 from torchvision.ops import deform_conv2d
 
+from dab_mm.compat import openmp
 from dab_mm.compat.mmcv_cuda import has_cuda_operators
 from dab_mm.ops import deformable
 from dab_mm.ops.deformable import modulated_deform_conv2d, multi_scale_deformable_attn
@@ -144,17 +145,26 @@ def attend_and_exit(tensors, expected):
     sys.exit(not torch.equal(multi_scale_deformable_attn(*tensors), expected))
 
 
-def test_kernel_obeys_the_thread_count_and_survives_a_fork():
-    threads, tensors = torch.get_num_threads(), attention_inputs()
+def test_kernel_survives_a_fork():
+    tensors = attention_inputs()
     expected = multi_scale_deformable_attn(*tensors)
-    assert torch.get_num_threads() == threads
-    assert threads == 1 or numba.get_num_threads() <= threads
     child = multiprocessing.get_context("fork").Process(
         target=attend_and_exit, args=(tensors, expected), daemon=True
     )
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("runtime", [openmp._RUNTIME, None], ids=["OpenMP", "Python's threads"])
+def test_kernel_on_any_number_of_threads(monkeypatch, request, runtime, threads):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    monkeypatch.setattr(openmp, "_RUNTIME", runtime)
+    assert_same(modulated_deform_conv2d, torchvision_conv, conv_inputs(), torch.float32, 1, 1)
+    with pytest.raises(ZeroDivisionError):
+        openmp.in_parallel(lambda part: 1 / (threads - 1 - part), threads)
 
 
 class OnFakeGpu(torch.Tensor):

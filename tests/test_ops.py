@@ -1,5 +1,8 @@
 """The fast operators against PyTorch's plain ones, in float64."""
 
+from functools import partial
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,10 +32,21 @@ def assert_same_function(fast, plain, *tensors):
         assert (tensor - reference).norm() <= 1e-5 * reference.norm() + 1e-6
 
 
-@given(st.integers(1, 400), st.sampled_from([1, 4, 100, 256]), st.sampled_from([2, 91, 300]))
-def test_linear(rows, width, out_width):
+@pytest.mark.parametrize("on_onednn", [False, True])
+@given(
+    st.booleans(),
+    st.integers(1, 400),
+    st.sampled_from([1, 4, 100, 256]),
+    st.sampled_from([2, 91, 300]),
+)
+def test_linear(on_onednn, relu, rows, width, out_width):
+    def plain(*tensors):
+        return F.linear(*tensors).relu() if relu else F.linear(*tensors)
+
     x = torch.randn(2, width, rows).transpose(1, 2)
-    assert_same_function(linear, F.linear, x, torch.randn(out_width, width), torch.randn(out_width))
+    tensors = x, torch.randn(out_width, width), torch.randn(out_width)
+    with patch("dab_mm.ops.linear._ONEDNN_IS_FASTER", on_onednn):
+        assert_same_function(partial(linear, relu=relu), plain, *tensors)
 
 
 @needs_onednn

@@ -10,8 +10,9 @@ from dab_mm.layers.conditional_attention import (
     ConditionalSelfAttention,
     ModulatedHWCrossAttention,
 )
-from dab_mm.layers.deformable_attention import DeformableEncoder, MultiScaleDeformableAttention
+from dab_mm.layers.deformable_attention import MultiScaleDeformableAttention
 from dab_mm.layers.deformable_conv import ModulatedDeformConv
+from dab_mm.layers.deformable_encoder import DeformableEncoder
 from dab_mm.layers.encoder import ScaledPositionEncoder, TransformerEncoder
 from dab_mm.layers.feedforward import FFN, MLP, Linear
 from dab_mm.layers.position import SinePositionalEncoding

@@ -1,4 +1,4 @@
-"""Deformable DETR's attention and encoder (Zhu et al., arXiv 2010.04159)."""
+"""Deformable DETR's attention (Zhu et al., arXiv 2010.04159)."""
 
 import math
 from typing import Any
@@ -7,12 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from dab_mm.layers.attention import Attention
-from dab_mm.layers.encoder import EncoderLayer
 from dab_mm.layers.feedforward import Linear
-from dab_mm.layers.tokens import PyramidTokens
 from dab_mm.ops.deformable import multi_scale_deformable_attn
 from dab_mm.ops.gather import Sizes
-from dab_mm.registry import MODELS, PartConfig
+from dab_mm.registry import MODELS
 
 
 @MODELS.register_module()
@@ -99,26 +97,3 @@ class MultiScaleDeformableAttention(Attention):
     def _per_sample(self, pairs: Tensor) -> Tensor:
         """[..., levels, 2] to [..., 1, levels * points * 2]: short rows would broadcast slowly."""
         return torch.cat([pairs] * self.num_points, -1).flatten(-2)[..., None, :]
-
-
-class DeformableEncoderLayer(EncoderLayer):
-    default_attention = "MultiScaleDeformableAttention"
-
-
-@MODELS.register_module()
-class DeformableEncoder(nn.Module):
-    """Each token attends to points around its own centre."""
-
-    def __init__(self, num_layers: int, layer_cfg: PartConfig) -> None:
-        super().__init__()
-        layers = [DeformableEncoderLayer(**layer_cfg) for _ in range(num_layers)]
-        self.layers = nn.ModuleList(layers)
-        self.embed_dims = layers[0].embed_dims
-        self.num_levels: int = layers[0].self_attn.num_levels
-
-    def forward(self, tokens: PyramidTokens) -> PyramidTokens:
-        content = tokens.content
-        where = dict(reference_points=tokens.centres(), spatial_shapes=tokens.sizes)
-        for layer in self.layers:
-            content = layer(content, tokens.position, tokens.padding, **where)
-        return tokens._replace(content=content)

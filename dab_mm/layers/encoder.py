@@ -1,7 +1,5 @@
 """Transformer encoders over the image's tokens."""
 
-from typing import Any
-
 from mmcv.cnn import build_norm_layer
 from torch import Tensor, nn
 
@@ -17,23 +15,22 @@ def build_norm(config: PartConfig | None, channels: int) -> nn.Module:
 class EncoderLayer(nn.Module):
     """Self-attention, then the FFN, each followed by a norm."""
 
-    default_attention = "MultiheadAttention"
-
     def __init__(
         self, self_attn_cfg: PartConfig, ffn_cfg: PartConfig, norm_cfg: PartConfig | None = None
     ) -> None:
         super().__init__()
-        self.self_attn = build_part(self_attn_cfg, type=self.default_attention, batch_first=True)
+        self.self_attn = build_part(self_attn_cfg, type="MultiheadAttention", batch_first=True)
         self.ffn = build_part(ffn_cfg, type="FFN")
         self.embed_dims: int = self.self_attn.embed_dims
         self.norms = nn.ModuleList(build_norm(norm_cfg, self.embed_dims) for _ in range(2))
 
-    def forward(
-        self, content: Tensor, position: Tensor, padding: Tensor | None, **where: Any
-    ) -> Tensor:
-        """`where` is what this kind of attention takes besides, to know where to look."""
+    def forward(self, content: Tensor, position: Tensor, padding: Tensor | None) -> Tensor:
         content = self.self_attn(
-            query=content, query_pos=position, key_padding_mask=padding, **where
+            query=content,
+            key=content,
+            query_pos=position,
+            key_pos=position,
+            key_padding_mask=padding,
         )
         return self.norms[1](self.ffn(self.norms[0](content)))
 
@@ -51,8 +48,7 @@ class TransformerEncoder(nn.Module):
     def forward(self, tokens: ImageTokens) -> ImageTokens:
         content, position, padding = tokens
         for layer in self.layers:
-            layer_position = self.layer_position(content, position)
-            content = layer(content, layer_position, padding, key=content, key_pos=layer_position)
+            content = layer(content, self.layer_position(content, position), padding)
         return ImageTokens(content, position, padding)
 
     def layer_position(self, content: Tensor, position: Tensor) -> Tensor:

@@ -12,8 +12,10 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from numba import float32, int64, prange, uint64
+from numba import float32, uint64
 from torch import Tensor
+
+from dab_mm.compat.openmp import in_parallel
 
 # All of `fastmath=True` but its promise that no value is NaN or infinite.
 _OPTIONS: dict[str, Any] = dict(
@@ -28,7 +30,7 @@ def gather(
 ) -> Tensor:
     """The weighted sum of each query's samples, [B, Q, G, C]."""
     output = value.new_empty((*weights.shape[:3], value.shape[3]))
-    _launch(_forward, _forward_in_parts, (value, levels, points, weights, output), normalised)
+    _launch(_forward, (value, levels, points, weights, output), normalised)
     return output
 
 
@@ -46,24 +48,14 @@ def gather_backward(
     slices = math.ceil(torch.get_num_threads() / max(1, value.shape[0] * value.shape[2]))
     grads = points.new_empty((slices, *points.shape)), weights.new_empty((slices, *weights.shape))
     tensors = (value, levels, points, weights, grad_output, grad_value, *grads)
-    _launch(_backward, _backward_in_parts, tensors, normalised)
+    _launch(_backward, tensors, normalised)
     grad_points, grad_weights = (grad.sum(0) if slices > 1 else grad[0] for grad in grads)
     return grad_points, grad_weights
 
 
-def _launch(
-    one_part: Callable, in_parts: Callable, tensors: tuple[Tensor, ...], normalised: bool
-) -> None:
-    arrays = tuple(tensor.detach().numpy() for tensor in tensors)
-    threads = torch.get_num_threads()
-    if threads == 1:  # as in a data loader's worker, where a pool would not survive the fork
-        one_part(arrays, normalised, 0, 1)
-        return
-    parts = min(threads, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
-    numba.set_num_threads(parts)
-    if torch.get_num_threads() != threads:  # they share OpenMP, which Numba resets as it starts
-        torch.set_num_threads(threads)
-    in_parts(arrays, normalised, parts)
+def _launch(kernel: Callable, tensors: tuple[Tensor, ...], normalised: bool) -> None:
+    arrays, parts = tuple(tensor.detach().numpy() for tensor in tensors), torch.get_num_threads()
+    in_parallel(lambda part: kernel(arrays, normalised, part, parts), parts)
 
 
 @numba.njit(inline="always")
@@ -176,15 +168,3 @@ def _add(
 ) -> None:
     for c in range(count):
         target[start + c] += factor * source[source_start + c]
-
-
-@numba.njit(parallel=True, **_OPTIONS)
-def _forward_in_parts(arrays: tuple, normalised: bool, parts: int) -> None:
-    for part in prange(parts):
-        _forward(arrays, normalised, int64(part), parts)
-
-
-@numba.njit(parallel=True, **_OPTIONS)
-def _backward_in_parts(arrays: tuple, normalised: bool, parts: int) -> None:
-    for part in prange(parts):
-        _backward(arrays, normalised, int64(part), parts)

@@ -1,4 +1,4 @@
-"""A linear layer on oneDNN. In float32 PyTorch calls MKL, which runs at half speed on AMD."""
+"""A linear layer on oneDNN. In float32 PyTorch calls MKL, which on AMD leaves AVX-512 unused."""
 
 from typing import Any
 
@@ -11,13 +11,16 @@ from dab_mm.ops.onednn import fast_dtype, needs_grad
 
 # Below this many multiplications, oneDNN's cost per call outweighs its speed.
 _SMALLEST_PRODUCT = 2**22
+# With AVX2 alone, MKL is the faster by a sixth.
+_ONEDNN_IS_FASTER = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
     """The same as `F.linear`, followed by ReLU if asked."""
-    if fast_dtype(x) != torch.float32 or x.numel() * weight.shape[0] < _SMALLEST_PRODUCT:
+    worthwhile = _ONEDNN_IS_FASTER and x.numel() * weight.shape[0] >= _SMALLEST_PRODUCT
+    if not worthwhile or fast_dtype(x) != torch.float32:
         y = F.linear(x, weight, bias)
-        return y.relu() if relu else y
+        return F.relu(y, inplace=not y.requires_grad) if relu else y
     if needs_grad(x, weight, bias):
         return _Linear.apply(x, weight, bias, relu)
     return _product(x, weight, bias, relu)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from dab_mm.layers import FFN, Linear, PyramidTokens
-from dab_mm.layers.encoder import build_norm
-from dab_mm.registry import MODELS, PartConfig, build_part
+from dab_mm.layers.deformable_encoder import DeformableLayer
+from dab_mm.registry import MODELS, PartConfig
 
 # From queries [B, Q, D] and their reference points [B, Q, levels, 2] to every layer's output.
 Reader = Callable[[Tensor, Tensor], list[Tensor]]
@@ -38,40 +38,20 @@ class LinearQueryNetwork(nn.Module):
         return self.dropout(self.linear(tokens, relu=True)).to(tokens.dtype)
 
 
-class CrossLayer(nn.Module):
-    """Deformable cross-attention, then the FFN, each followed by a norm."""
-
-    def __init__(
-        self, cross_attn_cfg: PartConfig, ffn_cfg: PartConfig, norm_cfg: PartConfig | None = None
-    ) -> None:
-        super().__init__()
-        self.cross_attn = build_part(cross_attn_cfg, type="MultiScaleDeformableAttention")
-        self.ffn = build_part(ffn_cfg, type="FFN")
-        self.norms = nn.ModuleList(
-            build_norm(norm_cfg, self.cross_attn.embed_dims) for _ in range(2)
-        )
-
-    def forward(
-        self, content: Tensor, queries: Tensor, reference: Tensor, values: Tensor, sizes: list
-    ) -> Tensor:
-        content = self.cross_attn.read(values, sizes, content, queries, reference)
-        return self.norms[1](self.ffn(self.norms[0](content)))
-
-
 class CrossDecoder(nn.Module):
     """It has no self-attention, so a query gives the same output with or without the others."""
 
     def __init__(self, num_layers: int, layer_cfg: PartConfig) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(CrossLayer(**layer_cfg) for _ in range(num_layers))
+        self.layers = nn.ModuleList(DeformableLayer(**layer_cfg) for _ in range(num_layers))
 
     def forward(self, memory: PyramidTokens) -> Reader:
-        values = [layer.cross_attn.project(memory.content, memory.padding) for layer in self.layers]
+        values = [layer.attention.project(memory.content, memory.padding) for layer in self.layers]
 
         def read(queries: Tensor, reference: Tensor) -> list[Tensor]:
             outputs = [queries]
             for layer, layer_values in zip(self.layers, values, strict=True):
-                outputs.append(layer(outputs[-1], queries, reference, layer_values, memory.sizes))
+                outputs.append(layer(layer_values, memory.sizes, outputs[-1], queries, reference))
             return outputs[1:]
 
         return read

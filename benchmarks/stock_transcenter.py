@@ -1,0 +1,115 @@
+"""TransCenter's inference from stock mmcv, MMDetection and torchvision parts: the baseline.
+
+It takes dab-mm's state dict, encodes each frame once and fuses only the last decoder layer.
+"""
+
+import torch
+import torch.nn.functional as F
+from mmcv.cnn.bricks.transformer import FFN
+from mmcv.ops import MultiScaleDeformableAttention
+from mmdet.models import ChannelMapper, ResNet
+from mmdet.models.layers import DeformableDetrTransformerEncoder, SinePositionalEncoding
+from torch import Tensor, nn
+from torchvision.ops import DeformConv2d
+
+WIDTH, LAYERS, LEVELS = 256, 6, 4
+ATTENTION = dict(embed_dims=WIDTH, batch_first=True)
+
+
+def named(**parts: nn.Module) -> nn.ModuleDict:
+    return nn.ModuleDict(parts)
+
+
+def decoder() -> nn.ModuleDict:
+    layers = [
+        named(
+            cross_attn=MultiScaleDeformableAttention(**ATTENTION),
+            ffn=FFN(WIDTH, 1024),
+            norms=nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(2)),
+        )
+        for _ in range(LAYERS)
+    ]
+    return named(layers=nn.ModuleList(layers))
+
+
+def block(out_channels: int) -> nn.ModuleDict:
+    conv = DeformConv2d(WIDTH, out_channels, 3, padding=1)
+    conv.conv_offset = nn.Conv2d(WIDTH, 27, 3, padding=1)
+    return named(conv=conv, norm=nn.BatchNorm2d(out_channels))
+
+
+def fusion() -> nn.ModuleDict:
+    return named(blocks=nn.ModuleList(block(WIDTH) for _ in range(3)), output_block=block(64))
+
+
+def branch(inputs: int, outputs: int) -> nn.ModuleDict:
+    return named(hidden=nn.Conv2d(inputs, 256, 3, padding=1), output=nn.Conv2d(256, outputs, 1))
+
+
+class StockTransCenter(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.backbone = ResNet(50, out_indices=(1, 2, 3))
+        norm = dict(type="GN", num_groups=32)
+        self.neck = ChannelMapper([512, 1024, 2048], WIDTH, 1, None, norm, None, True, LEVELS)
+        self.position = SinePositionalEncoding(WIDTH // 2, normalize=True, offset=-0.5)
+        self.level_embed = nn.Parameter(torch.zeros(LEVELS, WIDTH))
+        self.encoder = DeformableDetrTransformerEncoder(LAYERS, dict(self_attn_cfg=ATTENTION))
+        self.detection_queries = named(ffn=FFN(WIDTH, 512), norm=nn.LayerNorm(WIDTH))
+        self.tracking_queries = named(linear=nn.Linear(WIDTH, WIDTH))
+        self.decoder = named(detection=decoder(), tracking=decoder())
+        self.detection_fusion, self.tracking_fusion = fusion(), fusion()
+        box = {name: branch(64, 2) for name in ("subcell_offset", "box_offset", "size")}
+        self.bbox_head = named(heatmap=branch(64, 1), box=named(**box), displacement=branch(129, 2))
+        self.previous: Tensor | None = None
+
+    def forward(self, image: Tensor, previous_heatmap: Tensor) -> dict[str, Tensor]:
+        maps = self.neck(self.backbone(image))
+        sizes = torch.tensor([level.shape[2:] for level in maps])
+        counts = sizes.prod(1)
+        where = dict(spatial_shapes=sizes, level_start_index=counts.cumsum(0) - counts)
+        codes = [
+            self.position(None, level) + code[:, None, None]
+            for level, code in zip(maps, self.level_embed, strict=True)
+        ]
+        tokens, position = (torch.cat([x.flatten(2).mT for x in xs], 1) for xs in (maps, codes))
+        ratios = torch.ones(1, LEVELS, 2)
+        memory = self.encoder(tokens, position, None, valid_ratios=ratios, **where)
+        where["reference_points"] = self.encoder.get_encoder_reference_points(sizes, ratios, "cpu")
+        previous, self.previous = memory if self.previous is None else self.previous, memory
+
+        queries = self.detection_queries.norm(self.detection_queries.ffn(memory))
+        detected = decode(self.decoder.detection, queries, memory, where)
+        queries = self.tracking_queries.linear(queries).relu()
+        tracked = decode(self.decoder.tracking, queries, previous, where)
+        detection = fuse(self.detection_fusion, detected, sizes)
+        joined = torch.cat(
+            [detection, fuse(self.tracking_fusion, tracked, sizes), previous_heatmap], 1
+        )
+        heads = {**self.bbox_head.box, "heatmap": self.bbox_head.heatmap}
+        inputs = dict.fromkeys(heads, detection) | {"displacement": joined}
+        heads["displacement"] = self.bbox_head.displacement
+        return {
+            name: head.output(head.hidden(inputs[name]).relu_()) for name, head in heads.items()
+        }
+
+
+def decode(decoder: nn.ModuleDict, queries: Tensor, memory: Tensor, where: dict) -> Tensor:
+    x = queries
+    for layer in decoder.layers:
+        x = layer.norms[0](layer.cross_attn(x, value=memory, query_pos=queries, **where))
+        x = layer.norms[1](layer.ffn(x))
+    return x
+
+
+def fuse(fusion: nn.ModuleDict, tokens: Tensor, sizes: Tensor) -> Tensor:
+    parts = zip(tokens.mT.split(sizes.prod(1).tolist(), 2), sizes.tolist(), strict=True)
+    levels = [level.unflatten(2, size) for level, size in parts]
+    x = levels.pop()
+    for block in (*reversed(fusion.blocks), fusion.output_block):
+        x = F.interpolate(x, scale_factor=2, mode="bilinear", align_corners=True)
+        if levels:
+            x = x + levels.pop()
+        offset, mask = block.conv.conv_offset(x).split([18, 9], 1)
+        x = block.norm(block.conv(x, offset, mask.sigmoid())).relu_()
+    return x
