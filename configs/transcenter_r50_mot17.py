@@ -1,4 +1,4 @@
-# TransCenter as released, in its last stage of training. Set `load_from` to a pre-training's result.
+# TransCenter as released, in its last stage. Set `load_from` to a pre-training's result.
 _base_ = "_base_/mot.py"
 
 attention = dict(

@@ -25,3 +25,14 @@ def shapes(tmp_path_factory):
     write_shapes(folder, "train", 8, seed=0)
     write_shapes(folder, "val", 4, seed=1)
     return folder
+
+
+@pytest.fixture(scope="session")
+def moving_shapes(tmp_path_factory):
+    """A MOTChallenge folder of a few short drawn clips."""
+    from dab_mm.data.shapes import write_moving_shapes
+
+    folder = tmp_path_factory.mktemp("moving_shapes")
+    for seed, name in enumerate(["train/a", "train/b", "val/c", "val/d"]):
+        write_moving_shapes(folder / name, 4, seed)
+    return folder

@@ -11,6 +11,7 @@ from mmdet.structures import DetDataSample
 from mmengine import Config
 from mmengine.hub import get_config
 from mmengine.structures import InstanceData
+from PIL import Image
 
 from dab_mm.config_files import read_config
 
@@ -104,3 +105,14 @@ def assert_same_gradients(found, expected, tolerance=1e-3):
     rounding = 1e-7 * max(gradient.norm() for gradient in expected.values())
     for name, gradient in expected.items():
         assert (found[name] - gradient).norm() <= tolerance * gradient.norm() + rounding, name
+
+
+def write_sequence(folder, truth, frames=3, images="img1/{:06}.jpg", first=1):
+    """A MOTChallenge sequence of blank 64x48 frames. `truth` is the text of gt.txt, or None."""
+    for number in range(first, first + frames):
+        (path := folder / images.format(number)).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (64, 48)).save(path)
+    if truth is not None:
+        (folder / "gt").mkdir()
+        (folder / "gt/gt.txt").write_text(truth)
+    return folder

@@ -6,6 +6,7 @@ import shutil
 import sys
 from importlib.resources import files
 
+import av
 import pytest
 import torch
 from helpers import ROOT, shrunk
@@ -181,8 +182,12 @@ def test_short_side_scales_every_size():
 
 def test_demo_writes_scores_pictures_and_a_checkpoint(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("dab_mm.apis.demo.NUM_IMAGES", {"train": 16, "val": 8})
+    monkeypatch.setattr("dab_mm.apis.demo.CLIPS", {"train": (2, 3), "val": (1, 5)})
     main(["demo", "--out", str(tmp_path), "--iterations", "3"])
-    assert "On 8 unseen images: AP " in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "on 8 unseen images: AP " in printed and "on 1 unseen clips: HOTA " in printed
+    with av.open(str(tmp_path / "tracking/tracks.mp4")) as clip:
+        assert len(list(clip.decode(video=0))) == 5
     assert len(list(tmp_path.glob("pictures/*.png"))) == 8
     assert load_model(tmp_path / "model.pth").dataset_meta["classes"] == CLASSES
 

@@ -1,4 +1,4 @@
-# MMDetection's ByteTrack model with DAB-DETR as its detector, and our tracker in ByteTracker's place.
+# MMDetection's ByteTrack with DAB-DETR as its detector, and our tracker in ByteTracker's place.
 # It is for testing, and takes a detector's checkpoint.
 _base_ = "../_base_/mot.py"
 

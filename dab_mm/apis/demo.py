@@ -1,5 +1,6 @@
-"""The demo: draw a data set, train on it, score unseen images and draw the detections."""
+"""The demo: draw data, train on it, score unseen data and draw what the model finds there."""
 
+from itertools import count
 from pathlib import Path
 
 import mmcv
@@ -9,31 +10,59 @@ from mmdet.visualization import DetLocalVisualizer
 from dab_mm.apis.data_edits import use_data_folder
 from dab_mm.apis.models import load_model
 from dab_mm.apis.running import train
+from dab_mm.apis.tracker import Tracker
 from dab_mm.config_files import read_config
-from dab_mm.data.shapes import IMAGE_SIDE, write_shapes
+from dab_mm.data.mot_sequences import images_in
+from dab_mm.data.shapes import IMAGE_SIDE, write_moving_shapes, write_shapes
+from dab_mm.data.video import video_writer
+from dab_mm.visualization.tracks import TrackPainter
 
 NUM_IMAGES = {"train": 4000, "val": 200}
+CLIPS = {"train": (300, 5), "val": (4, 60)}  # how many, and their frames
+CHECKPOINT = "model.pth"  # as the configs name it
+FRAME_RATE = 15
 NUM_PICTURES = 8
 ZOOM = 5
 COLOURS = [(255, 80, 80), (80, 255, 80), (80, 200, 255)]
 
 
-def run_demo(folder: Path, iterations: int | None = None) -> dict[str, float]:
+def run_detection_demo(folder: Path, iterations: int | None = None) -> dict[str, float]:
     """Write ``data/``, ``model.pth`` and ``pictures/`` under `folder`, and return the metrics."""
     for seed, (split, num_images) in enumerate(NUM_IMAGES.items()):
         write_shapes(folder / "data", split, num_images, seed)
+    metrics = _train_and_score("dab_detr_demo", folder, iterations)
+    images = [folder / f"data/images/val_{index}.png" for index in range(NUM_PICTURES)]
+    _draw_detections(folder / CHECKPOINT, images, folder / "pictures")
+    return metrics
 
-    cfg = read_config("dab_detr_demo")
+
+def run_tracking_demo(folder: Path, iterations: int | None = None) -> dict[str, float]:
+    """Write ``data/``, ``model.pth`` and ``tracks.mp4`` under `folder`, and return the metrics."""
+    seeds = count()
+    for split, (num_clips, num_frames) in CLIPS.items():
+        for index in range(num_clips):
+            write_moving_shapes(folder / f"data/{split}/{split}_{index}", num_frames, next(seeds))
+    metrics = _train_and_score("transcenter_demo", folder, iterations)
+    _draw_tracks(folder / CHECKPOINT, folder / "data/val/val_0/img1", folder / "tracks.mp4")
+    return metrics
+
+
+def _train_and_score(config: str, folder: Path, iterations: int | None) -> dict[str, float]:
+    cfg = read_config(config)
     use_data_folder(cfg, folder / "data")
     cfg.work_dir = str(folder)
     if iterations:
         cfg.train_cfg.max_iters = iterations
-    metrics = train(cfg).test()
+    return train(cfg).test()
 
-    checkpoint = folder / cfg.default_hooks.checkpoint.filename_tmpl
-    images = [folder / f"data/images/val_{index}.png" for index in range(NUM_PICTURES)]
-    _draw_detections(checkpoint, images, folder / "pictures")
-    return metrics
+
+def _draw_tracks(checkpoint: Path, frames: Path, out: Path) -> None:
+    tracker = Tracker(checkpoint)
+    painter = TrackPainter(tracker.classes)
+    with video_writer(out, FRAME_RATE) as write:
+        for frame in map(mmcv.imread, images_in(frames)):
+            tracks, pixels = tracker.update(frame), mmcv.imrescale(frame, ZOOM)
+            write(painter.paint(pixels, tracks.boxes * ZOOM, tracks.ids, tracks.labels))
 
 
 def _draw_detections(checkpoint: Path, images: list[Path], folder: Path) -> None:

@@ -44,7 +44,7 @@ _RENAMES = [
 
 
 def read(source: str, weights: Weights, args: dict[str, Any] | None) -> Checkpoint:
-    """Without `args`, the training script's options, it is taken for a model of the released kind."""
+    """Without `args`, the training script's options, the released models' are assumed."""
     used = {name: tensor for name, tensor in weights.items() if not name.startswith(_NEVER_READ)}
     weights, args = rename(source, used, _RENAMES), args or {}
     num_classes = len(weights["bbox_head.heatmap.output.bias"])

@@ -13,9 +13,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from dab_mm.apis.demo import NUM_IMAGES, run_demo
+    from dab_mm.apis import demo
 
-    metrics = run_demo(options.out, options.iterations)
-    ap, ap50 = 100 * metrics["coco/bbox_mAP"], 100 * metrics["coco/bbox_mAP_50"]
-    print(f"\nOn {NUM_IMAGES['val']} unseen images: AP {ap:.1f}, AP50 {ap50:.1f}")
-    print(f"Pictures: {options.out / 'pictures'}\nCheckpoint: {options.out / 'model.pth'}")
+    folder, tracker_folder = options.out, options.out / "tracking"
+    metrics = demo.run_detection_demo(folder, options.iterations)
+    metrics |= demo.run_tracking_demo(tracker_folder, options.iterations)
+    score = {name.split("/")[1]: f"{100 * value:.1f}" for name, value in metrics.items()}
+    print(
+        f"\nDetector, on {demo.NUM_IMAGES['val']} unseen images: "
+        f"AP {score['bbox_mAP']}, AP50 {score['bbox_mAP_50']}\n"
+        f"  Pictures: {folder / 'pictures'}\n  Checkpoint: {folder / demo.CHECKPOINT}\n"
+        f"Tracker, on {demo.CLIPS['val'][0]} unseen clips: "
+        f"HOTA {score['HOTA']}, MOTA {score['MOTA']}, IDF1 {score['IDF1']}\n"
+        f"  Clip: {tracker_folder / 'tracks.mp4'}\n  Checkpoint: {tracker_folder / demo.CHECKPOINT}"
+    )

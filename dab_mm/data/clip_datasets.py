@@ -148,7 +148,7 @@ def _for_tracking_and_scoring(clip: Clip, position: int) -> dict[str, Any]:
 
 @DATASETS.register_module()
 class MOTDataset(ClipDataset):
-    """The MOTChallenge sequences in `data_prefix.img_path`. `public` also reads their detections."""
+    """The MOTChallenge sequences in `data_prefix.img_path`. `public` reads their detections."""
 
     def __init__(self, public: bool = False, **settings: Any) -> None:
         self.public = public

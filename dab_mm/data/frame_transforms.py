@@ -67,7 +67,7 @@ class PackTrackInputs(transforms.PackTrackInputs):
 
 @TRANSFORMS.register_module()
 class Letterbox(BaseTransform):
-    """Fits the frame into a black canvas of `scale`, (width, height): left, and centred vertically.
+    """Fits the frame into a black canvas of `scale`, (width, height): left, centred vertically.
 
     Its `content_box` tells the model where the picture is, so no step after it may move the picture.
 

@@ -33,6 +33,10 @@ class MOTChallengeMetric(evaluation.MOTChallengeMetric):
         super().__init__(**settings)  # it would wipe the folder
         self.outfile_prefix, self.format_only = outfile_prefix, format_only
 
+    def __del__(self) -> None:
+        if hasattr(self, "tmp_dir"):  # not after an error in `__init__`
+            super().__del__()
+
     def process(self, data_batch: dict, data_samples: Sequence[dict]) -> None:
         for video in data_samples:
             for frame in video["video_data_samples"]:

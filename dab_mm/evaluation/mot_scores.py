@@ -54,7 +54,7 @@ def score_clips(
 
     def combined(keys: Iterable[tuple[str, str]]) -> Figures:
         chosen = {key: results[key] for key in keys}
-        figures = {}
+        figures: Figures = {}
         for name, scorer in scorers.items():
             total = scorer.combine_sequences({key: scored[name] for key, scored in chosen.items()})
             figures |= {ours: float(np.mean(total[its])) for ours, its in _FIGURES[name].items()}
@@ -107,7 +107,7 @@ def _preprocessed(trackeval: Any, clip: TrackedClip, category: int) -> dict[str,
 
     frames = np.union1d(truth["frame"], results["frame"])  # an empty frame changes no figure
     gts, preds = ([in_frame(rows, frame) for frame in frames] for rows in (truth, results))
-    raw = dict(
+    raw: dict[str, Any] = dict(
         seq=clip.info.name,
         num_timesteps=len(frames),
         gt_ids=[gt["id"] for gt in gts],
@@ -119,7 +119,7 @@ def _preprocessed(trackeval: Any, clip: TrackedClip, category: int) -> dict[str,
         tracker_classes=[np.ones(len(pred), int) for pred in preds],
         tracker_confidences=[pred["score"] for pred in preds],
     )
-    similarities = map(dataset._calculate_similarities, raw["gt_dets"], raw["tracker_dets"])  # type: ignore[call-overload]
+    similarities = map(dataset._calculate_similarities, raw["gt_dets"], raw["tracker_dets"])
     return dataset.get_preprocessed_seq_data(
         {**raw, "similarity_scores": list(similarities)}, "pedestrian"
     )

@@ -15,7 +15,7 @@ from dab_mm.registry import MODELS
 
 @MODELS.register_module()
 class MultiScaleDeformableAttention(Attention):
-    """mmcv's, with the batch first: each head reads a few points of each level, near a reference."""
+    """mmcv's, batch first: each head reads a few points of each level, near a reference."""
 
     def __init__(
         self,

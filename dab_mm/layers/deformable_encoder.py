@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -61,10 +62,9 @@ class DeformableEncoder(nn.Module):
 
     def __init__(self, num_layers: int, layer_cfg: PartConfig) -> None:
         super().__init__()
-        layers = [DeformableLayer(**layer_cfg) for _ in range(num_layers)]
-        self.layers = nn.ModuleList(layers)
-        self.embed_dims = layers[0].attention.embed_dims
-        self.num_levels = layers[0].attention.num_levels
+        self.layers: Any = nn.ModuleList(DeformableLayer(**layer_cfg) for _ in range(num_layers))
+        self.embed_dims: int = self.layers[0].attention.embed_dims
+        self.num_levels: int = self.layers[0].attention.num_levels
 
     def forward(self, tokens: PyramidTokens) -> PyramidTokens:
         content, centres = tokens.content, tokens.centres()

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from mmengine.model import BaseModel
 from torch import Tensor, nn
 
 from dab_mm.errors import InputError
@@ -13,7 +14,7 @@ from dab_mm.weights import Weights, misfits, shapes_of
 PRECISIONS = ("fp32", "bf16")
 
 
-class Network(nn.Module):
+class Network(BaseModel):
     """With `precision="bf16"` it runs under autocast. Weights, boxes and losses stay in float32."""
 
     def __init__(self, precision: str, **base_settings: Any) -> None:
@@ -38,7 +39,7 @@ class Network(nn.Module):
                 raise InputError(f"the loaded weights don't fit the model: {'; '.join(faults)}")
             self._unchecked_shapes = None
 
-    def _load_from_state_dict(self, state_dict: Weights, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Weights, prefix: str, *rest: Any) -> None:
         loaded = {name.removeprefix(prefix): tensor for name, tensor in state_dict.items()}
         self._unchecked_shapes = (self._unchecked_shapes or {}) | shapes_of(loaded)
         super()._load_from_state_dict(state_dict, prefix, *rest)

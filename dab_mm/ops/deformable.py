@@ -55,7 +55,7 @@ def modulated_deform_conv2d(
     scaled by `mask` [B, deform_groups * taps, H, W].
     """
     tap_rows, tap_columns = (
-        _tap_positions(*along_axis, input.device)
+        _tap_positions(input.device, *along_axis)
         for along_axis in zip(
             input.shape[2:], weight.shape[2:], *map(_pair, (stride, padding, dilation)), strict=True
         )
@@ -84,7 +84,7 @@ def modulated_deform_conv2d(
 
 
 def _tap_positions(
-    size: int, kernel: int, stride: int, padding: int, dilation: int, device: torch.device
+    device: torch.device, size: int, kernel: int, stride: int, padding: int, dilation: int
 ) -> Tensor:
     """Along one axis, where each output's taps lie: [outputs, kernel]."""
     firsts = torch.arange(-padding, size + padding - dilation * (kernel - 1), stride, device=device)

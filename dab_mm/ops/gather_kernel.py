@@ -2,7 +2,7 @@
 
 Arrays are contiguous float32: `value` [B, S, G, C] holds the levels' cells row by row, `points`
 [B, Q, G, L, P, 2] are (x, y), and `weights` are [B, Q, G, L, P]. `levels` [L, 3] has each level's
-height, width and first cell. `normalised` points run from 0 to 1 across a level; others count cells.
+height, width and first cell. `normalised` points run from 0 to 1 across a level; else in cells.
 """
 
 import math

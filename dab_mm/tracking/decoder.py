@@ -1,6 +1,7 @@
 """TransCenter's queries, one for each token, and the two decoders that they pass through."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -43,7 +44,7 @@ class CrossDecoder(nn.Module):
 
     def __init__(self, num_layers: int, layer_cfg: PartConfig) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(DeformableLayer(**layer_cfg) for _ in range(num_layers))
+        self.layers: Any = nn.ModuleList(DeformableLayer(**layer_cfg) for _ in range(num_layers))
 
     def forward(self, memory: PyramidTokens) -> Reader:
         values = [layer.attention.project(memory.content, memory.padding) for layer in self.layers]

@@ -1,6 +1,7 @@
 """From a decoder's tokens of every level to one map, twice as fine as the finest level."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -33,7 +34,7 @@ class DeformableFusion(nn.Module):
     def __init__(self, embed_dims: int, num_levels: int, out_channels: int = 64) -> None:
         super().__init__()
         self.out_channels = out_channels
-        self.blocks = nn.ModuleList(  # the finest first, as the levels are
+        self.blocks: Any = nn.ModuleList(  # the finest first, as the levels are
             FusionBlock(embed_dims, embed_dims) for _ in range(num_levels - 1)
         )
         self.output_block = FusionBlock(embed_dims, out_channels)

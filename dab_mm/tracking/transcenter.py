@@ -1,5 +1,6 @@
 """TransCenter (Xu et al., arXiv 2103.15145): objects as centres, tracked by their displacement."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -90,7 +91,7 @@ class TransCenter(Network, BaseMOTModel):
         return detection_queries, self.tracking_queries(detection_queries.detach())
 
     def _dense_features(
-        self, pairs: Tensor, paddings: list[Tensor | None], layers: slice
+        self, pairs: Tensor, paddings: Sequence[Tensor | None], layers: slice
     ) -> list[tuple[Tensor, Tensor]]:
         """The detection map and the tracking map after each of the decoder's `layers`."""
         with torch.no_grad():
