@@ -69,7 +69,7 @@ class PackTrackInputs(transforms.PackTrackInputs):
 class Letterbox(BaseTransform):
     """Fits the frame into a black canvas of `scale`, (width, height): left, centred vertically.
 
-    Its `content_box` tells the model where the picture is, so no step after it may move the picture.
+    Its `content_box` tells the model where the picture is, so no later step may move the picture.
 
     Args:
         zoom: The spread and limit of a random change of scale.

@@ -62,9 +62,10 @@ class DeformableEncoder(nn.Module):
 
     def __init__(self, num_layers: int, layer_cfg: PartConfig) -> None:
         super().__init__()
-        self.layers: Any = nn.ModuleList(DeformableLayer(**layer_cfg) for _ in range(num_layers))
-        self.embed_dims: int = self.layers[0].attention.embed_dims
-        self.num_levels: int = self.layers[0].attention.num_levels
+        layers = [DeformableLayer(**layer_cfg) for _ in range(num_layers)]
+        self.layers: Any = nn.ModuleList(layers)
+        self.embed_dims = layers[0].attention.embed_dims
+        self.num_levels = layers[0].attention.num_levels
 
     def forward(self, tokens: PyramidTokens) -> PyramidTokens:
         content, centres = tokens.content, tokens.centres()
