@@ -25,11 +25,13 @@ def stock_config(family):
     """MMDetection's own config of `family`, without dropout or downloads."""
     if family == "DABDETR":
         cfg = read_config("examples/from_stock_config")
+    elif family == "ConditionalDETR":
+        cfg = get_config("mmdet::conditional_detr/conditional-detr_r50_8xb2-50e_coco.py")
     else:
         cfg = get_config("mmdet::detr/detr_r50_8xb2-150e_coco.py")
     cfg.model.type = family
     cfg.model.backbone.init_cfg = None
-    _replace(cfg.model, dropout=0.0, ffn_drop=0.0)
+    _replace(cfg.model, dropout=0.0, attn_drop=0.0, ffn_drop=0.0)
     return cfg
 
 

@@ -39,9 +39,18 @@ def assert_reference_outputs(model, cases, name):
     np.testing.assert_allclose(boxes, expected["boxes"], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("variant", ["", "_dc5_3patterns", "_scalar_keep_pos", "_fixed_unshared"])
-def test_authors_checkpoint_gives_their_outputs(cases, variant, tmp_path):
-    name = f"dab_detr_r50{variant}"
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(
+            f"dab_detr_r50{end}"
+            for end in ("", "_dc5_3patterns", "_scalar_keep_pos", "_fixed_unshared")
+        ),
+        "conditional_detr_r50",
+        "dab_deformable_detr_r50",
+    ],
+)
+def test_authors_checkpoint_gives_their_outputs(cases, name, tmp_path):
     model = dab_mm.load_model(saved(cases, name, tmp_path), device="cpu")
     assert_reference_outputs(model, cases, name)
 

@@ -26,7 +26,18 @@ VARIANTS = [
     ("DABDETR", {"decoder.layer_cfg.cross_attn_cfg.keep_query_pos": True}),
     ("DABDETR", {"bbox_head.loss_cls": QUALITY_FOCAL}),
     ("DETR", {}),
+    ("ConditionalDETR", {}),
 ]
+
+
+def small(family, **settings):
+    if family == "ConditionalDETR":  # stock's works only with 256 channels
+        cfg = stock_config(family)
+        cfg.model.encoder.num_layers = cfg.model.decoder.num_layers = 2
+        cfg.model.backbone.base_channels, cfg.model.neck.in_channels = 8, [256]
+        cfg.model.num_queries = 12
+        return cfg
+    return shrunk(stock_config(family), **settings)
 
 
 def pair(cfg):
@@ -44,20 +55,20 @@ def assert_same_training(ours, stock, batch, tolerance=1e-3):
 
 @pytest.mark.parametrize(("family", "settings"), VARIANTS, ids=str)
 def test_losses_and_gradients(family, settings):
-    stock, ours = pair(shrunk(stock_config(family), **settings))
+    stock, ours = pair(small(family, **settings))
     assert_same_training(ours, stock, padded_batch())
 
 
-@pytest.mark.parametrize("family", ["DABDETR", "DETR"])
+@pytest.mark.parametrize("family", ["DABDETR", "DETR", "ConditionalDETR"])
 @pytest.mark.parametrize("box_counts", [(0, 0), (0, 4), (20, 1)], ids=str)
 def test_images_with_no_boxes_or_more_boxes_than_queries(family, box_counts):
-    stock, ours = pair(shrunk(stock_config(family)))
+    stock, ours = pair(small(family))
     assert_same_training(ours, stock, padded_batch(box_counts=box_counts))
 
 
-@pytest.mark.parametrize("family", ["DABDETR", "DETR"])
+@pytest.mark.parametrize("family", ["DABDETR", "DETR", "ConditionalDETR"])
 def test_detections(family):
-    stock, ours = pair(shrunk(stock_config(family)))
+    stock, ours = pair(small(family))
     batch = padded_batch()
     with torch.no_grad():
         found, expected = (

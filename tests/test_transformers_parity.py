@@ -41,6 +41,9 @@ def saved_model(family, backbone, folder, **options):
     settings = {**SMALL, **backbone_settings(backbone), "use_pretrained_backbone": False, **options}
     if family == "detr":
         model = transformers.DetrForObjectDetection(transformers.DetrConfig(d_model=32, **settings))
+    elif family == "conditional":
+        config = transformers.ConditionalDetrConfig(d_model=32, **settings)
+        model = transformers.ConditionalDetrForObjectDetection(config)
     else:
         config = transformers.DabDetrConfig(hidden_size=32, **settings)
         model = transformers.DabDetrForObjectDetection(config)
@@ -64,6 +67,7 @@ def outputs_of_both(theirs, folder):
         ("detr", "timm", {}),
         ("detr", "native", {}),
         ("detr", "dc5", {}),
+        ("conditional", "timm", {}),
         ("dab-detr", "timm", dict(temperature_height=15, temperature_width=40)),
         ("dab-detr", "native", dict(num_patterns=2, keep_query_pos=True)),
     ],
@@ -88,8 +92,9 @@ def test_unused_coco_rows_count_in_the_softmax(tmp_path):
         assert_close(logits.softmax(-1)[..., label], expected.softmax(-1)[..., category_id])
 
 
-def test_pickled_file_with_the_names_that_transformers_5_has_in_memory(tmp_path):
-    theirs = saved_model("detr", "timm", tmp_path)
+@pytest.mark.parametrize("family", ["detr", "conditional"])
+def test_pickled_file_with_the_names_that_transformers_5_has_in_memory(family, tmp_path):
+    theirs = saved_model(family, "timm", tmp_path)
     assert any(".o_proj" in name for name in theirs.state_dict())
     assert any("out_proj" in name for name in load_file(tmp_path / "model.safetensors"))
     (tmp_path / "model.safetensors").unlink()

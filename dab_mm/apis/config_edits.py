@@ -45,15 +45,24 @@ def set_short_side(cfg: Config, short_side: int) -> None:
     pipelines = {
         stage: [dataset.get("pipeline") for dataset in datasets_of(cfg, stage)] for stage in STAGES
     }
-    test_scale = next(
-        (step["scale"] for step in dicts_in(pipelines["test"]) if "scale" in step), None
-    )
+    test_scale = _scale_in(pipelines["test"])
     if test_scale is None:
         raise InputError("--short-side needs a step with a scale in the config's test pipeline")
     for step in dicts_in(list(pipelines.values())):
         for key in ("scale", "scales", "crop_size"):
             if key in step and step.get("crop_type", "absolute").startswith("absolute"):
                 step[key] = _scaled(step[key], short_side / min(test_scale))
+
+
+def _scale_in(pipeline: Any) -> tuple[int, int] | None:
+    return next((step["scale"] for step in dicts_in(pipeline) if "scale" in step), None)
+
+
+def describe_schedule(cfg: Config) -> str:
+    scale, loop = _scale_in(datasets_of(cfg, "train")), cfg.train_cfg
+    size = f"images within {scale[0]}x{scale[1]}" if isinstance(scale, tuple | list) else "images"
+    length = f"{loop.max_iters} steps" if "max_iters" in loop else f"{loop.max_epochs} epochs"
+    return f"{size}, in batches of {cfg.train_dataloader.get('batch_size', 1)}, for {length}"
 
 
 def _scaled(sizes: Any, factor: float) -> Any:

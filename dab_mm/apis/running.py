@@ -7,7 +7,7 @@ from mmdet.registry import RUNNERS
 from mmengine import Config
 from mmengine.runner import Runner, find_latest_checkpoint
 
-from dab_mm.apis.config_edits import type_of, use_test_time_augmentation
+from dab_mm.apis.config_edits import describe_schedule, type_of, use_test_time_augmentation
 from dab_mm.apis.data_edits import settle_classes
 from dab_mm.checkpoints.reading import read_checkpoint
 from dab_mm.errors import InputError
@@ -29,6 +29,7 @@ def train(cfg: Config, resume: str | None = None) -> Runner:
     runner = _build_runner(cfg)
     if cfg.get("val_dataloader") is None:
         runner.logger.warning("There is no validation data, so this run is not scored.")
+    runner.logger.info(f"Training on {describe_schedule(cfg)}")
     runner.train()
     return runner
 

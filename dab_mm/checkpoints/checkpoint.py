@@ -19,6 +19,7 @@ _UNSEEN_SETTINGS = {
     "encoder.layer_cfg.self_attn_cfg.num_heads": None,
     "encoder.layer_cfg.ffn_cfg.act_cfg.type": "ReLU",
     "decoder.layer_cfg.cross_attn_cfg.num_heads": None,
+    "decoder.layer_cfg.cross_attn_cfg.add_position": False,
     "decoder.iter_update": True,
 }
 

@@ -15,9 +15,23 @@ from dab_mm.weights import Weights
 Renames = Sequence[tuple[str, str]]
 
 COCO_CLASSES: tuple[str, ...] = CocoDataset.METAINFO["classes"]
+_CLASSIFIER = "bbox_head.fc_cls."
 COCO_ROWS = 91  # one for each category id
 _UNUSED_IDS = [0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83]
 COCO_IDS = [row for row in range(COCO_ROWS) if row not in _UNUSED_IDS]
+
+# The three layers of the box MLP, by the names that MMDetection gives them in two of the models.
+PLAIN_BOX_MLP = [
+    (r"^bbox_head\.fc_reg\.layers\.0\.", "bbox_head.reg_ffn.layers.0.0."),
+    (r"^bbox_head\.fc_reg\.layers\.1\.", "bbox_head.reg_ffn.layers.1."),
+    (r"^bbox_head\.fc_reg\.layers\.2\.", "bbox_head.fc_reg."),
+]
+# Deformable DETR's projections of the four levels.
+PYRAMID_NECK = [
+    (r"^input_proj\.(\d)\.0\.", r"neck.convs.\1.conv."),
+    (r"^input_proj\.(\d)\.1\.", r"neck.convs.\1.gn."),
+    (r"^neck\.convs\.3\.", "neck.extra_convs.0."),
+]
 
 
 def rename(source: str, weights: Weights, renames: Renames) -> Weights:
@@ -35,17 +49,22 @@ def rename(source: str, weights: Weights, renames: Renames) -> Weights:
     return renamed
 
 
+def classifier_rows(weights: Weights) -> int:
+    return next(len(tensor) for name, tensor in weights.items() if name.startswith(_CLASSIFIER))
+
+
 def cut_to_coco_classes(weights: Weights) -> None:
-    """Keep the classifier's rows for the 80 used ids, and DETR's for "no object"."""
-    weight, bias = weights["bbox_head.fc_cls.weight"], weights["bbox_head.fc_cls.bias"]
+    """Keep each classifier's rows for the 80 used ids, and DETR's for "no object"."""
     rows = COCO_IDS
-    if len(weight) > COCO_ROWS:  # a softmax, in which the unused rows still count
+    if classifier_rows(weights) > COCO_ROWS:  # a softmax, in which the unused rows still count
         rows = [*COCO_IDS, COCO_ROWS]
-        weights["bbox_head.unused_classes"] = torch.column_stack([weight, bias])[_UNUSED_IDS]
-    weights["bbox_head.fc_cls.weight"], weights["bbox_head.fc_cls.bias"] = weight[rows], bias[rows]
+        classifier = [weights[f"{_CLASSIFIER}{name}"] for name in ("weight", "bias")]
+        weights["bbox_head.unused_classes"] = torch.column_stack(classifier)[_UNUSED_IDS]
+    weights |= {name: x[rows] for name, x in weights.items() if name.startswith(_CLASSIFIER)}
 
 
 def config_for(
+    family: str,
     weights: Weights,
     *,
     num_heads: tuple[int, int],
@@ -53,22 +72,21 @@ def config_for(
     dropout: float,
     settings: dict[str, Any],
 ) -> dict[str, Any]:
-    """Our config for `weights`, which have MMDetection's names.
+    """Our config ``FAMILY_r50``, fitted to `weights`, which have MMDetection's names.
 
     The arguments are what their shapes don't show. `num_heads` is the encoder's and the decoder's;
     `settings` are dotted paths below ``model``.
     """
-    is_dab = "decoder.ref_point_head.layers.0.weight" in weights
-    width, backbone_width = weights["neck.convs.0.conv.weight"].shape[:2]
+    width = len(weights["neck.convs.0.conv.weight"])
+    projections = [f"neck.convs.{index}" for index in range(count_modules(weights, "neck.convs"))]
     found = {
         **resnet_settings(weights),
-        **(_dab_settings(weights) if is_dab else {}),
         "num_queries": len(weights["query_embedding.weight"]),
-        "neck.in_channels": [backbone_width],
+        "neck.in_channels": [weights[f"{name}.conv.weight"].shape[1] for name in projections],
         "neck.out_channels": width,
         "positional_encoding.num_feats": width // 2,
         "bbox_head.embed_dims": width,
-        "bbox_head.num_classes": len(weights["bbox_head.fc_cls.bias"]) - (0 if is_dab else 1),
+        "bbox_head.num_classes": classifier_rows(weights) - (family == "detr"),
     }
     for part, heads in zip(("encoder", "decoder"), num_heads, strict=True):
         attention = dict(embed_dims=width, num_heads=heads, dropout=dropout)
@@ -80,10 +98,11 @@ def config_for(
             act_cfg=dict(type={"relu": "ReLU", "prelu": "PReLU", "gelu": "GELU"}[activation]),
             ffn_drop=dropout,
         )
-    found |= {f"decoder.layer_cfg.cross_attn_cfg.{key}": value for key, value in attention.items()}
+    found["decoder.layer_cfg.cross_attn_cfg"] = attention
 
-    config = read_config("dab_detr_r50" if is_dab else "detr_r50")
-    config.merge_from_dict({f"model.{path}": value for path, value in (found | settings).items()})
+    config = read_config(f"{family}_r50")
+    for changes in (found, _dab_settings(weights) if family == "dab_detr" else {}, settings):
+        config.merge_from_dict({f"model.{path}": value for path, value in changes.items()})
     return config.to_dict()
 
 

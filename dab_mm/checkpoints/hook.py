@@ -38,7 +38,7 @@ class WeightsHook(Hook):
         # The runner offers no hook between a file's name and unpickling it.
         runner.load_checkpoint = partial(self._load, runner)
         if runner._load_from and not runner._has_loaded:
-            _skip_replaced_backbone(_bare_model(runner), self._read(runner._load_from))
+            _skip_replaced_backbone(bare_model(runner), self._read(runner._load_from))
 
     def _load(self, runner: Runner, filename: str, **stock_options: Any) -> dict[str, Any]:
         checkpoint = self._read(filename)
@@ -50,7 +50,7 @@ class WeightsHook(Hook):
 
         model_config = runner.cfg.get("model") or {}
         self._faults = replace(checkpoint, weights=contents["state_dict"]).load_into(
-            _bare_model(runner), model_config.get("module", model_config)
+            bare_model(runner), model_config.get("module", model_config)
         )
         self._source, self._classes, self._trained = checkpoint.source, checkpoint.classes, False
         if runner._resume:
@@ -98,7 +98,7 @@ class WeightsHook(Hook):
         make_native(checkpoint, runner.cfg.to_dict())
 
 
-def _bare_model(runner: Runner) -> nn.Module:
+def bare_model(runner: Runner) -> nn.Module:
     model = runner.model
     while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
         model = model.module

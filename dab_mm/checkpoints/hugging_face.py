@@ -1,4 +1,4 @@
-"""DETR and DAB-DETR as transformers 4 and 5 save them, and ResNets from there or from timm."""
+"""The three DETRs as transformers 4 and 5 save them, and ResNets from there or from timm."""
 
 import re
 from typing import Any
@@ -10,6 +10,8 @@ from dab_mm.checkpoints.foreign import (
     COCO_CLASSES,
     COCO_IDS,
     COCO_ROWS,
+    PLAIN_BOX_MLP,
+    classifier_rows,
     config_for,
     cut_to_coco_classes,
     rename,
@@ -32,6 +34,7 @@ _SHARED = [
     (r"^input_projection\.", "neck.convs.0.conv."),
     (r"^query_(position|refpoint)_embeddings\.", "query_embedding."),
     (r"^(class_labels_classifier|class_embed)\.", "bbox_head.fc_cls."),
+    (r"^(bbox_predictor|decoder\.bbox_embed)\.", "bbox_head.fc_reg."),
     (r"^decoder\.layernorm\.", "decoder.post_norm."),
     (r"\.mlp\.", "."),
     (r"\.fc1\.", ".ffn.layers.0.0."),
@@ -45,15 +48,17 @@ _SHARED = [
     (r"_attn\.o(ut)?_proj\.", "_attn.attn.out_proj."),
 ]
 _RENAMES = {
-    "detr": [
+    "detr": [*_SHARED, *PLAIN_BOX_MLP],
+    "conditional_detr": [
         *_SHARED,
-        (r"^bbox_predictor\.layers\.0\.", "bbox_head.reg_ffn.layers.0.0."),
-        (r"^bbox_predictor\.layers\.1\.", "bbox_head.reg_ffn.layers.1."),
-        (r"^bbox_predictor\.layers\.2\.", "bbox_head.fc_reg."),
+        *PLAIN_BOX_MLP,
+        (r"^(decoder\..*_attn)\.attn\.", r"\1."),
+        (r"\.sa_", ".self_attn."),
+        (r"\.ca_", ".cross_attn."),
+        (r"\.(q|k)_(content|pos)_", r".\1\2_"),
     ],
     "dab-detr": [
         *_SHARED,
-        (r"^(bbox_predictor|decoder\.bbox_embed)\.", "bbox_head.fc_reg."),
         (r"\.(self|cross)_attn\.output_proj\.", ".out_proj."),
         (r"\.(self|cross)_attn_(q|k)(?:uery|ey)_", r".\2"),
         (r"\.(self|cross)_attn_value_", ".v_"),
@@ -65,11 +70,11 @@ def read(source: str, weights: Weights, settings: dict[str, Any]) -> Checkpoint:
     """`settings` is the folder's config.json."""
     model_type = settings.get("model_type")
     if model_type not in _RENAMES:
-        reason = f"it is a {model_type or 'timm'} model, not DETR or DAB-DETR"
+        reason = f"it is a {model_type or 'timm'} model, not DETR, Conditional DETR or DAB-DETR"
         return Checkpoint(source, rename(source, weights, _RESNET), why_no_config=reason)
     weights = _join_projections(rename(source, weights, _RENAMES[model_type]))
 
-    num_rows = len(weights["bbox_head.fc_cls.bias"]) - (model_type == "detr")
+    num_rows = classifier_rows(weights) - (model_type == "detr")
     labels = settings.get("id2label") or {}
     names = [labels.get(str(row), f"LABEL_{row}") for row in range(num_rows)]
     unnamed = all(name.startswith("LABEL_") for name in names)
@@ -86,6 +91,7 @@ def read(source: str, weights: Weights, settings: dict[str, Any]) -> Checkpoint:
         if scale := settings.get("sine_position_embedding_scale"):
             found["positional_encoding.scale"] = scale
     config = config_for(
+        model_type.replace("-", "_"),
         weights,
         num_heads=(settings["encoder_attention_heads"], settings["decoder_attention_heads"]),
         activation=settings["activation_function"],

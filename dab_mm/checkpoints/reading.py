@@ -30,7 +30,7 @@ def read_checkpoint(source: str | Path) -> Checkpoint:
     try:
         if path.name in HUGGING_FACE_FILES and (settings := path.with_name("config.json")).exists():
             return hugging_face.read(source, weights, json.loads(settings.read_bytes()))
-        if "refpoint_embed.weight" in weights:
+        if "transformer.decoder.ref_point_head.layers.0.weight" in weights:
             return authors.read(source, weights, contents.get("args"))
         if "transformer.curr_pre.weight" in weights:
             return transcenter.read(source, weights, contents.get("args"))

@@ -22,8 +22,8 @@ _SAFE_IN_MMDET = (
     "mmdet.datasets.",
     *(f"mmdet.models.{kind}." for kind in ("backbones", "necks", "layers", "losses")),
     *(f"mmdet.models.{kind}." for kind in ("data_preprocessors", "task_modules.assigners")),
-    *(f"mmdet.models.detectors.{name}" for name in ("detr", "dab_detr")),
-    *(f"mmdet.models.dense_heads.{name}" for name in ("detr_head", "dab_detr_head")),
+    *(f"mmdet.models.detectors.{name}" for name in ("detr", "dab_detr", "conditional")),
+    *(f"mmdet.models.dense_heads.{name}" for name in ("detr", "dab_detr", "conditional")),
 )
 # Weights come from the checkpoint, so nothing is fetched to initialise them.
 _DROPPED_KEYS = {"_scope_", "init_cfg", "pretrained"}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dab_mm.checkpoints.checkpoint import Checkpoint
-from dab_mm.checkpoints.foreign import count_modules, rename, resnet_settings
+from dab_mm.checkpoints.foreign import PYRAMID_NECK, count_modules, rename, resnet_settings
 from dab_mm.config_files import read_config
 from dab_mm.weights import Weights
 
@@ -12,9 +12,7 @@ _DECODER_LAYER = r"^decoder\.layers\.(\d+)\."
 _DETECTION, _TRACKING = (rf"decoder.{name}.layers.\1." for name in ("detection", "tracking"))
 _RENAMES = [
     (r"^backbone\.0\.body\.", "backbone."),
-    (r"^input_proj\.(\d)\.0\.", r"neck.convs.\1.conv."),
-    (r"^input_proj\.(\d)\.1\.", r"neck.convs.\1.gn."),
-    (r"^neck\.convs\.3\.", "neck.extra_convs.0."),
+    *PYRAMID_NECK,
     (r"^transformer\.linear", "detection_queries.linear"),
     (r"^transformer\.norm2\.", "detection_queries.norm."),
     (r"^transformer\.curr_pre\.", "tracking_queries.linear."),

@@ -51,6 +51,7 @@ def _add_shared_arguments(parser: ArgumentParser) -> None:
 
 
 def run_train(options: Namespace) -> None:
+    from dab_mm.apis.finetune import conclude
     from dab_mm.apis.running import train
 
     cfg = _config_from(options)
@@ -60,7 +61,9 @@ def run_train(options: Namespace) -> None:
                 f"{options.config}: --auto-scale-lr needs auto_scale_lr.base_batch_size"
             )
         cfg.auto_scale_lr.enable = True
-    train(cfg, options.resume)
+    runner = train(cfg, options.resume)
+    if summary := conclude(runner):
+        print(summary)
 
 
 def run_test(options: Namespace) -> None:
@@ -79,7 +82,7 @@ def run_test(options: Namespace) -> None:
 def _config_from(options: Namespace) -> "Config":
     from mmengine import DictAction
 
-    from dab_mm.apis import config_edits, data_edits
+    from dab_mm.apis import config_edits, data_edits, finetune
     from dab_mm.config_files import read_config
 
     os.environ.setdefault("LOCAL_RANK", str(options.local_rank))
@@ -89,6 +92,8 @@ def _config_from(options: Namespace) -> "Config":
         config_edits.set_short_side(cfg, options.short_side)
     if options.data:
         data_edits.use_data_folder(cfg, options.data)
+        if cfg.pop("plan_for_data", False):
+            finetune.plan(cfg, options.short_side)
 
     if malformed := [option for option in options.cfg_options if "=" not in option]:
         raise InputError(f"--cfg-options takes KEY=VALUE, not {malformed[0]}")

@@ -1,15 +1,30 @@
 """The detectors and their parts. `dab_mm.layers` defines the shape letters."""
 
+from dab_mm.detection.anchor_decoder import (
+    AnchorRefineDecoder,
+    ConditionalDecoder,
+    DeformableAnchorDecoder,
+)
+from dab_mm.detection.anchor_heads import ConditionalDETRHead, DABDETRHead
+from dab_mm.detection.conditional_detr import ConditionalDETR
+from dab_mm.detection.dab_deformable_detr import DABDeformableDETR
 from dab_mm.detection.dab_detr import DABDETR
-from dab_mm.detection.decoder import AnchorRefineDecoder, TransformerDecoder
+from dab_mm.detection.decoder import TransformerDecoder
+from dab_mm.detection.denoising import DenoisingQueries
 from dab_mm.detection.detr import DETR
-from dab_mm.detection.heads import DABDETRHead, DETRHead
+from dab_mm.detection.heads import DETRHead
 
 __all__ = [
     "DABDETR",
     "DETR",
     "AnchorRefineDecoder",
+    "ConditionalDETR",
+    "ConditionalDETRHead",
+    "ConditionalDecoder",
     "DABDETRHead",
+    "DABDeformableDETR",
     "DETRHead",
+    "DeformableAnchorDecoder",
+    "DenoisingQueries",
     "TransformerDecoder",
 ]

@@ -1,5 +1,6 @@
 """Anchors: normalised points (x, y) or boxes (cx, cy, w, h)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,18 +8,29 @@ import torch.nn.functional as F
 from mmdet.models.layers import inverse_sigmoid
 from torch import Tensor, nn
 
+from dab_mm.layers import MLP
 from dab_mm.weights import Weights
 
 LOGIT_EPS = 1e-3  # the authors'; MMDetection's decoder and transformers have 1e-5
 
 
-def refine(anchors: Tensor, box_mlp: nn.Module, content: Tensor) -> Tensor:
+def refine(
+    anchors: Tensor, box_mlp: Callable[[Tensor], Tensor], content: Tensor, eps: float = LOGIT_EPS
+) -> Tensor:
     """The boxes [..., 4] that `box_mlp` makes of `content`, as steps from `anchors`' logits."""
     # In bfloat16 a coordinate would be off by several pixels.
     with torch.autocast(content.device.type, enabled=False):
         steps = box_mlp(content.to(anchors.dtype))
-    logits = inverse_sigmoid(anchors, LOGIT_EPS)
+    logits = inverse_sigmoid(anchors, eps)
     return (steps + F.pad(logits, (0, 4 - anchors.shape[-1]))).sigmoid()
+
+
+def new_box_mlp(width: int) -> MLP:
+    """It starts by leaving every anchor where it is."""
+    mlp = MLP(width, width, width, 4)
+    for parameter in mlp.layers[-1].parameters():
+        nn.init.zeros_(parameter)
+    return mlp
 
 
 class FrozenCentreAnchors(nn.Module):

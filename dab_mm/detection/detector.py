@@ -1,12 +1,13 @@
 """What the detectors share: the trunk and MMDetection's three modes."""
 
 from abc import abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from mmdet.models.detectors import BaseDetector
 from mmdet.structures import DetDataSample
 from torch import Tensor
 
+from dab_mm.detection.decoder import Memory
 from dab_mm.layers import ImageTokens
 from dab_mm.layers.network import Network, xavier_matrices
 from dab_mm.layers.tokens import padding_mask
@@ -44,14 +45,14 @@ class TransformerDetector(Network, BaseDetector):
         xavier_matrices(self.encoder, self.decoder)
 
     @abstractmethod
-    def decode(self, memory: ImageTokens) -> tuple[Tensor, ...]:
+    def decode(self, memory: Any) -> tuple[Tensor, ...]:
         """Run the queries through the decoder, and return the head's inputs."""
 
     def extract_feat(self, images: Tensor) -> tuple[Tensor, ...]:
         features = self.backbone(images)
         return self.neck(features) if self.neck else features
 
-    def encode(self, images: Tensor, padding: Tensor | None) -> ImageTokens:
+    def encode(self, images: Tensor, padding: Tensor | None) -> Memory:
         """Encode `images` [B, 3, H, W], whose `padding` [B, H, W] is True outside each image."""
         features = self.extract_feat(images)[-1].to(images.dtype)
         return self.encoder(ImageTokens.of(features, padding, self.positional_encoding))

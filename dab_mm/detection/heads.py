@@ -1,4 +1,5 @@
-"""The heads: from the decoder's outputs to class logits and boxes, losses and detections.
+"""What the heads share, and DETR's: from the decoder's outputs to logits and boxes,
+losses and detections.
 
 `loss` and `predict` have MMDetection's signatures, so the heads serve in its detectors too.
 """
@@ -13,9 +14,8 @@ from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
-from dab_mm.detection.anchors import refine
 from dab_mm.detection.loss import SetLoss
-from dab_mm.layers import FFN, MLP, Linear
+from dab_mm.layers import FFN, Linear
 from dab_mm.registry import MODELS, PartConfig
 from dab_mm.weights import Weights
 
@@ -53,15 +53,23 @@ class SetHead(nn.Module):
         self.aux_loss = aux_loss
         self.test_cfg = test_cfg or {}
         self.use_sigmoid: bool = self.criterion.loss_cls.use_sigmoid
-        self.fc_cls = Linear(embed_dims, num_classes if self.use_sigmoid else num_classes + 1)
+        self.fc_cls: Any = self.new_classifier()
+
+    def new_classifier(self) -> Linear:
+        classifier = Linear(self.embed_dims, self.num_classes + (not self.use_sigmoid))
         if self.use_sigmoid:
-            nn.init.constant_(self.fc_cls.bias, math.log(CLASS_PRIOR / (1 - CLASS_PRIOR)))
+            nn.init.constant_(classifier.bias, math.log(CLASS_PRIOR / (1 - CLASS_PRIOR)))
+        return classifier
 
     def loss_by_feat(
-        self, logits: Tensor, boxes: Tensor, samples: list[DetDataSample]
+        self,
+        logits: Tensor,
+        boxes: Tensor,
+        samples: list[DetDataSample],
+        pairs: Tensor | None = None,
     ) -> dict[str, Tensor]:
         first = 0 if self.aux_loss else -1
-        return self.criterion(logits[first:], boxes[first:], samples)
+        return self.criterion(logits[first:], boxes[first:], samples, pairs)
 
     def predict_by_feat(
         self, logits: Tensor, boxes: Tensor, samples: list[DetDataSample], rescale: bool
@@ -90,58 +98,6 @@ class SetHead(nn.Module):
         scores, labels = logits.softmax(-1)[..., :-1].max(-1)
         scores, queries = scores.topk(min(limit, scores.shape[1]))
         return scores, labels.gather(1, queries), queries
-
-
-@MODELS.register_module()
-class DABDETRHead(SetHead):
-    """Predicts each box as a step from its anchor. The decoder borrows the box MLP, `fc_reg`.
-
-    Args:
-        bbox_embed_diff_each_layer: Give each of `num_layers` decoder layers its own box MLP.
-            `dab_mm.DABDETR` fills in `num_layers`.
-        settings: `SetHead`'s arguments.
-    """
-
-    def __init__(
-        self, bbox_embed_diff_each_layer: bool = False, num_layers: int = 6, **settings: Any
-    ) -> None:
-        super().__init__(**settings)
-        self.fc_reg: nn.Module = (
-            nn.ModuleList(self._box_mlp() for _ in range(num_layers))
-            if bbox_embed_diff_each_layer
-            else self._box_mlp()
-        )
-
-    def _box_mlp(self) -> MLP:
-        mlp = MLP(self.embed_dims, self.embed_dims, self.embed_dims, 4)
-        for parameter in mlp.layers[-1].parameters():
-            nn.init.zeros_(parameter)
-        return mlp
-
-    def forward(self, hidden_states: Tensor, references: Tensor) -> tuple[Tensor, Tensor]:
-        """From the last L layers' outputs and anchors to logits [L, B, Q, C] and boxes."""
-        if isinstance(self.fc_reg, nn.ModuleList):
-            mlps = list(self.fc_reg)[-len(hidden_states) :]
-            boxes = torch.stack(list(map(refine, references, mlps, hidden_states)))
-        else:
-            boxes = refine(references, self.fc_reg, hidden_states)
-        return self.fc_cls(hidden_states), boxes
-
-    def loss(
-        self, hidden_states: Tensor, references: Tensor, batch_data_samples: list[DetDataSample]
-    ) -> dict[str, Tensor]:
-        logits, boxes = self(hidden_states, references)
-        return self.loss_by_feat(logits, boxes, batch_data_samples)
-
-    def predict(
-        self,
-        hidden_states: Tensor,
-        references: Tensor,
-        batch_data_samples: list[DetDataSample],
-        rescale: bool = True,
-    ) -> list[InstanceData]:
-        logits, boxes = self(hidden_states[-1:], references[-1:])
-        return self.predict_by_feat(logits, boxes, batch_data_samples, rescale)
 
 
 @MODELS.register_module()

@@ -43,12 +43,19 @@ class SetLoss(nn.Module):
         self.sync_cls_avg_factor = sync_cls_avg_factor
 
     def forward(
-        self, logits: Tensor, boxes: Tensor, samples: list[DetDataSample]
+        self,
+        logits: Tensor,
+        boxes: Tensor,
+        samples: list[DetDataSample],
+        pairs: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """The last layer's three losses, and each earlier layer's under ``d0.``, ``d1.``..."""
+        """The last layer's three losses, and each earlier layer's under ``d0.``, ``d1.``...
+
+        Known `pairs` [3, N] of image, query and true box take the place of the matching.
+        """
         with torch.autocast(logits.device.type, enabled=False):
             dtype = torch.promote_types(boxes.dtype, torch.float32)
-            terms = self._layer_losses(logits.to(dtype), boxes.to(dtype), samples)
+            terms = self._layer_losses(logits.to(dtype), boxes.to(dtype), samples, pairs)
         last = len(logits) - 1
         return {
             name if layer == last else f"d{layer}.{name}": losses[layer]
@@ -57,13 +64,17 @@ class SetLoss(nn.Module):
         }
 
     def _layer_losses(
-        self, logits: Tensor, boxes: Tensor, samples: list[DetDataSample]
+        self, logits: Tensor, boxes: Tensor, samples: list[DetDataSample], pairs: Tensor | None
     ) -> dict[str, tuple[Tensor, ...]]:
         if self.match_costs is None:
             raise InputError("training needs model.train_cfg.assigner in the config")
         image_sizes = boxes.new_tensor([[*sample.img_shape[1::-1]] * 2 for sample in samples])
         corners = bbox_cxcywh_to_xyxy(boxes) * image_sizes[:, None]
-        layer, image, query, gt = match(logits, corners, samples, self.match_costs)
+        if pairs is None:
+            layer, image, query, gt = match(logits, corners, samples, self.match_costs)
+        else:
+            layers = torch.arange(len(logits), device=logits.device)
+            layer, image, query, gt = torch.broadcast_tensors(layers[:, None], *pairs)
         matched = layer.flatten(), image.flatten(), query.flatten()
 
         gt_labels = torch.cat([sample.gt_instances.labels for sample in samples])[gt.flatten()]

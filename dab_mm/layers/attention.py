@@ -38,9 +38,16 @@ class Attention(nn.Module):
     def split_heads(self, x: Tensor) -> Tensor:
         return x.reshape(*x.shape[:-1], self.num_heads, x.shape[-1] // self.num_heads)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None) -> Tensor:
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        padding: Tensor | None,
+        blocked: Tensor | None = None,
+    ) -> Tensor:
         query, key, value = map(self.split_heads, (query, key, value))
-        return attend(query, key, value, padding, self.attn_drop if self.training else 0.0)
+        return attend(query, key, value, padding, self.attn_drop if self.training else 0.0, blocked)
 
 
 @MODELS.register_module()
@@ -58,10 +65,11 @@ class MultiheadAttention(Attention):
         query_pos: Tensor,
         key_pos: Tensor,
         key_padding_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
     ) -> Tensor:
         inputs = (query + query_pos, key + key_pos, key)
         weights, biases = self.attn.in_proj_weight.chunk(3), self.attn.in_proj_bias.chunk(3)
         queries, keys, values = map(linear, inputs, weights, biases)
-        attended = self.attend(queries, keys, values, key_padding_mask)
+        attended = self.attend(queries, keys, values, key_padding_mask, attn_mask)
         output = linear(attended, self.attn.out_proj.weight, self.attn.out_proj.bias)
         return query + self.proj_drop(output)

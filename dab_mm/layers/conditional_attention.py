@@ -30,10 +30,17 @@ class ConditionalAttention(Attention):
 class ConditionalSelfAttention(ConditionalAttention):
     """Attention among the queries, on the sum of projected content and projected position."""
 
-    def forward(self, query: Tensor, key: Tensor, query_pos: Tensor, key_pos: Tensor) -> Tensor:
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        query_pos: Tensor,
+        key_pos: Tensor,
+        attn_mask: Tensor | None = None,
+    ) -> Tensor:
         queries = self.qcontent_proj(query) + self.qpos_proj(query_pos)
         keys = self.kcontent_proj(key) + self.kpos_proj(key_pos)
-        attended = self.attend(queries, keys, self.v_proj(key), padding=None)
+        attended = self.attend(queries, keys, self.v_proj(key), None, attn_mask)
         return query + self.proj_drop(self.out_proj(attended))
 
 
@@ -42,15 +49,21 @@ class ConditionalCrossAttention(ConditionalAttention):
     """Attention to the image whose score is a content term plus a position term.
 
     The first decoder layer has no content yet, so there the positional query is added to the
-    content too. `keep_query_pos` does that in every layer.
+    content too. `keep_query_pos` does that in every layer. `add_position` is the paper's ablation,
+    which sums content and position instead of joining them.
     """
 
     def __init__(
-        self, embed_dims: int, num_heads: int, keep_query_pos: bool = False, **options: Any
+        self,
+        embed_dims: int,
+        num_heads: int,
+        keep_query_pos: bool = False,
+        add_position: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(embed_dims, num_heads, **options)
         self.qpos_sine_proj = Linear(embed_dims, embed_dims)
-        self.keep_query_pos = keep_query_pos
+        self.keep_query_pos, self.add_position = keep_query_pos, add_position
 
     def mark_as_later_layer(self) -> None:
         if not self.keep_query_pos:
@@ -77,6 +90,8 @@ class ConditionalCrossAttention(ConditionalAttention):
 
     def _join(self, content: Tensor, place: Tensor) -> Tensor:
         """Give each head its content channels followed by its position channels."""
+        if self.add_position:
+            return content + place
         return torch.cat([self.split_heads(content), self.split_heads(place)], -1).flatten(-2)
 
 

@@ -76,12 +76,20 @@ class PyramidTokens(NamedTuple):
 
     def centres(self) -> Tensor:
         """Each token's own centre as a normalised (x, y) on every level, [B, S, levels, 2]."""
+        return self.on_levels(self.picture_centres())
+
+    def on_levels(self, anchors: Tensor) -> Tensor:
+        """Points or boxes [B, Q, 2 or 4], from shares of the picture to shares of each level."""
+        return anchors[:, :, None] * self.valid_ratios.repeat(1, 1, anchors.shape[-1] // 2)[:, None]
+
+    def picture_centres(self) -> Tensor:
+        """Each token's centre as a share of the picture's width and height, [B, S, 2]."""
         centres = []
         for (height, width), ratio in zip(self.sizes, self.valid_ratios.unbind(1), strict=True):
             y, x = ((torch.arange(n, device=ratio.device) + 0.5) / n for n in (height, width))
             grid = torch.stack(torch.meshgrid(x, y, indexing="xy"), -1)
             centres.append(grid.flatten(0, 1) / ratio[:, None])
-        return torch.cat(centres, 1)[:, :, None] * self.valid_ratios[:, None]
+        return torch.cat(centres, 1)
 
 
 def _valid_ratio(mask: Tensor, size: tuple[int, int]) -> Tensor:

@@ -1,5 +1,8 @@
 """Multi-head attention on projected queries, keys and values."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,27 +16,42 @@ _ONEDNN_SCORES = range(2**17, 2**21)
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, key_padding: Tensor | None, dropout: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_padding: Tensor | None,
+    dropout: float,
+    blocked: Tensor | None = None,
 ) -> Tensor:
     """Attend from `query` [B, Q, heads, K] to `key` [B, S, heads, K] and `value` [B, S, heads, V].
 
-    `key_padding` [B, S] is True at keys to leave out. Returns the heads joined, [B, Q, heads * V].
+    `key_padding` [B, S] is True at keys to leave out, and `blocked` [Q, S] at pairs. Returns the
+    heads joined, [B, Q, heads * V].
     """
     # In training the fused kernel is nearly as fast, and stores no scores.
     on_onednn = fast_dtype(query) == torch.float32 and not needs_grad(query, key, value)
     by_head = on_onednn and query.shape[1] * key.shape[1] in _ONEDNN_SCORES
-    kernel = _attend_by_head if by_head else _attend_fused
+    kernel: Callable = _attend_by_head
+    if not by_head or blocked is not None:
+        kernel = partial(_attend_fused, blocked=blocked)
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     return kernel(query, key, value, key_padding, dropout).transpose(1, 2).flatten(2)
 
 
 def _attend_fused(
-    query: Tensor, key: Tensor, value: Tensor, key_padding: Tensor | None, dropout: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_padding: Tensor | None,
+    dropout: float,
+    blocked: Tensor | None,
 ) -> Tensor:
     value_width = value.shape[-1]
     if value.is_cpu and value_width < key.shape[-1]:  # the CPU kernel needs equal widths
         value = F.pad(value, (0, key.shape[-1] - value_width))
     allowed = None if key_padding is None else ~key_padding[:, None, None]
+    if blocked is not None:
+        allowed = ~blocked if allowed is None else allowed & ~blocked
     return F.scaled_dot_product_attention(query, key, value, allowed, dropout)[..., :value_width]
 
 

@@ -1,0 +1,3 @@
+_base_ = "conditional_detr_r50.py"
+
+model = dict(decoder=dict(learned_points=True))

@@ -1,0 +1,93 @@
+"""The fine-tuning recipe's plan, its best checkpoint and its report."""
+
+import json
+import math
+import shutil
+
+import pytest
+import torch
+from mmdet.registry import TRANSFORMS
+
+from dab_mm import load_model
+from dab_mm.apis import finetune
+from dab_mm.apis.data_edits import use_data_folder
+from dab_mm.cli import main
+from dab_mm.config_files import read_config
+
+TINY = [
+    *("model.backbone.base_channels=4", "model.backbone.init_cfg=None"),
+    *("model.neck.in_channels=[32,64]", "train_cfg.val_interval=4", "model.num_queries=10"),
+]
+
+
+def planned(folder, count, size, object_side):
+    images = [dict(id=n, file_name="a.jpg", width=size[0], height=size[1]) for n in range(count)]
+    boxes = [dict(image_id=0, category_id=1, bbox=[0, 0, object_side, object_side])]
+    coco = dict(images=images, annotations=boxes, categories=[dict(id=1, name="thing")])
+    (folder / "annotations").mkdir(exist_ok=True)
+    for split in ("train", "val"):
+        (folder / f"annotations/{split}.json").write_text(json.dumps(coco))
+    use_data_folder(cfg := read_config("dab_detr_finetune"), folder)
+    finetune.plan(cfg)
+    scale = cfg.train_dataloader.dataset.pipeline[0].transforms[-1].scale
+    assert cfg.test_dataloader.dataset.pipeline[1].scale == scale
+    return scale, cfg.train_dataloader.batch_size, cfg.train_cfg.max_iters
+
+
+def test_the_plan_suits_the_objects_the_images_and_the_device(tmp_path, monkeypatch):
+    monkeypatch.setattr(finetune, "get_device", lambda: "cpu")
+    scale, _, steps = planned(tmp_path, 300, (4000, 3000), 900)
+    assert (scale, steps) == ((320, 240), finetune.CPU_STEPS)
+    assert planned(tmp_path, 1000, (4000, 3000), 900)[2] == 2 * steps
+    assert planned(tmp_path, 3, (4000, 3000), 900)[2] == 300
+    finer, _, fewer_steps = planned(tmp_path, 300, (1080, 1920), 20)
+    assert finer[0] / finer[1] == pytest.approx(16 / 9, rel=0.01)
+    assert math.prod(finer) > math.prod(scale) and fewer_steps < steps
+
+    monkeypatch.setattr(finetune, "get_device", lambda: "cuda")
+    assert planned(tmp_path, 300, (640, 480), 5) == ((640, 480), 8, 1876)
+
+
+def run(data, work_dir, steps, *flags):
+    options = ["--cfg-options", *TINY, f"train_cfg.max_iters={steps}"]
+    common = ["--data", str(data), "--work-dir", str(work_dir), "--short-side=64"]
+    main(["train", "dab_detr_finetune", *common, *flags, *options])
+
+
+def test_a_run_keeps_its_best_and_reports_also_after_resuming(
+    shapes, tmp_path, capsys, monkeypatch
+):
+    scores, weights = iter([0.2, 0.5, 0.3, 0.4]), []
+
+    def validate(loop):
+        weights.append(loop.runner.model.bbox_head.fc_cls[0].bias.detach().clone())
+        loop.runner.call_hook("after_val_epoch", metrics={"coco/bbox_mAP": next(scores)})
+
+    monkeypatch.setattr("mmengine.runner.ValLoop.run", validate)
+    run(shapes, tmp_path, 12)
+    run(shapes, tmp_path, 16, "--resume")
+    best = load_model(tmp_path / "best.pth")
+    kept = [torch.equal(best.bbox_head.fc_cls[0].bias, bias) for bias in weights]
+    assert kept == [False, True, False, False]
+    assert f"dab-mm detect {tmp_path / 'best.pth'}" in capsys.readouterr().out
+    assert (tmp_path / "training.png").stat().st_size > 5000
+    log = "".join(path.read_text() for path in tmp_path.glob("*/*.log"))
+    for text in ("within 64x64, in batches of 2, for 12 steps", "coco/bbox_mAP_50", "| triangle"):
+        assert text in log
+
+
+def test_without_validation_data_the_last_weights_are_kept(shapes, tmp_path):
+    data = shutil.copytree(shapes, tmp_path / "data", ignore=shutil.ignore_patterns("val*"))
+    run(data, tmp_path, 2)
+    assert load_model(tmp_path / "best.pth").dataset_meta["classes"][0] == "circle"
+
+
+@pytest.mark.parametrize("megabytes", [0, 1])
+def test_cached_images_are_read_once_and_never_changed(shapes, tmp_path, megabytes):
+    path = shutil.copy(shapes / "images/val_0.png", tmp_path)
+    steps = [dict(type="LoadImageFromFile")]
+    cached = TRANSFORMS.build(dict(type="dab_mm.Cached", transforms=steps, megabytes=megabytes))
+    first = cached(dict(img_id=1, img_path=path))["img"]
+    expected, first[:] = first.copy(), 0
+    shutil.copy(shapes / "images/val_1.png", path)
+    assert (cached(dict(img_id=1, img_path=path))["img"] == expected).all() == bool(megabytes)
