@@ -10,13 +10,20 @@ from dab_mm import compat
 from dab_mm.errors import InputError
 
 if TYPE_CHECKING:
+    from dab_mm.apis.detector import Detections, Detector
     from dab_mm.apis.models import load_model
-    from dab_mm.apis.tracker import Tracker
+    from dab_mm.apis.tracker import Tracker, Tracks
 
-__all__ = ["InputError", "Tracker", "load_model"]
+__all__ = ["Detections", "Detector", "InputError", "Tracker", "Tracks", "load_model"]
 __version__ = "0.1.0"
 
-_LAZY_NAMES = {"load_model": "dab_mm.apis.models", "Tracker": "dab_mm.apis.tracker"}
+_LAZY_NAMES = {
+    "load_model": "models",
+    "Detections": "detector",
+    "Detector": "detector",
+    "Tracker": "tracker",
+    "Tracks": "tracker",
+}
 
 compat.install()
 
@@ -24,5 +31,5 @@ compat.install()
 def __getattr__(name: str) -> Any:
     if name in _LAZY_NAMES:
         compat.require_stack()
-        return getattr(import_module(_LAZY_NAMES[name]), name)
+        return getattr(import_module(f"dab_mm.apis.{_LAZY_NAMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 import torch
 from hypothesis import settings
@@ -36,3 +38,23 @@ def moving_shapes(tmp_path_factory):
     for seed, name in enumerate(["train/a", "train/b", "val/c", "val/d"]):
         write_moving_shapes(folder / name, 4, seed)
     return folder
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """A function from a config's name to a checkpoint of its narrowed model, with random weights."""
+    from helpers import build, randomised, small_config
+    from mmengine.registry import init_default_scope
+
+    from dab_mm.checkpoints import native
+
+    @cache
+    def checkpoint(name):
+        init_default_scope("mmdet")
+        torch.manual_seed(0)
+        cfg, path = small_config(name), tmp_path_factory.mktemp(name) / "model.pth"
+        weights = randomised(build(cfg)).state_dict()
+        native.write(path, weights, cfg.to_dict(), ("circle", "square", "triangle"))
+        return path
+
+    return checkpoint

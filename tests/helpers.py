@@ -13,6 +13,8 @@ from mmengine.hub import get_config
 from mmengine.structures import InstanceData
 from PIL import Image
 
+from dab_mm.apis.config_edits import set_short_side
+from dab_mm.compat import import_trackeval
 from dab_mm.config_files import read_config
 
 ROOT = Path(__file__).parents[1]
@@ -42,6 +44,20 @@ def shrunk(cfg: Config, **settings) -> Config:
     _replace(cfg.model, num_queries=12, max_per_img=12)
     cfg.model.backbone.update(base_channels=8, init_cfg=None)
     cfg.merge_from_dict({f"model.{path}": value for path, value in settings.items()})
+    return cfg
+
+
+def small_config(name):
+    """Any of our configs for 64-pixel images and 3 classes, reporting all that it finds."""
+    cfg = read_config(name)
+    set_short_side(cfg, 64)
+    if "tracker" in cfg.model:
+        cfg.model.test_cfg.update(score_thr=0, max_per_img=5)
+        cfg.model.tracker.update(score_thr=0, birth_thr=0)
+        return cfg
+    in_channels = [channels // 8 for channels in cfg.model.neck.in_channels]
+    _replace(shrunk(cfg).model, in_channels=in_channels, num_layers=2)
+    _replace(cfg.model.neck, num_groups=4)
     return cfg
 
 
@@ -109,12 +125,27 @@ def assert_same_gradients(found, expected, tolerance=1e-3):
         assert (found[name] - gradient).norm() <= tolerance * gradient.norm() + rounding, name
 
 
-def write_sequence(folder, truth, frames=3, images="img1/{:06}.jpg", first=1):
-    """A MOTChallenge sequence of blank 64x48 frames. `truth` is the text of gt.txt, or None."""
+def write_sequence(folder, truth, frames=3, images="img1/{:06}.jpg", first=1, size=(64, 48)):
+    """A MOTChallenge sequence of blank frames. `truth` is the text of gt.txt, or None."""
     for number in range(first, first + frames):
         (path := folder / images.format(number)).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (64, 48)).save(path)
+        Image.new("RGB", size).save(path)
     if truth is not None:
-        (folder / "gt").mkdir()
+        (folder / "gt").mkdir(parents=True)
         (folder / "gt/gt.txt").write_text(truth)
     return folder
+
+
+def trackeval_scores(truth, results, lengths):
+    """From TrackEval's own reading of the files, by MOT17's rules."""
+    trackeval = import_trackeval()
+    files = dict(GT_FOLDER=str(truth), TRACKERS_FOLDER=str(results.parent), SEQ_INFO=lengths)
+    dataset = trackeval.datasets.MotChallenge2DBox(
+        dict(files, TRACKER_SUB_FOLDER="", SKIP_SPLIT_FOL=True, TRACKERS_TO_EVAL=[results.name])
+    )
+    metrics = [trackeval.metrics.HOTA(), trackeval.metrics.CLEAR(), trackeval.metrics.Identity()]
+    evaluator = trackeval.Evaluator(dict(PLOT_CURVES=False, LOG_ON_ERROR=None))
+    found = evaluator.evaluate([dataset], metrics)[0]["MotChallenge2DBox"][results.name]
+    found = found["COMBINED_SEQ"]["pedestrian"]
+    hota = found["HOTA"]["HOTA"].mean()
+    return dict(HOTA=hota, MOTA=found["CLEAR"]["MOTA"], IDF1=found["Identity"]["IDF1"])

@@ -23,7 +23,7 @@ SETTINGS = "[Sequence]\nimWidth=64\nframeRate=12.5\nimHeight=48\n"
 
 
 def pipeline(*steps):
-    steps = [dict(type="dab_mm.LoadFrame"), dict(type="dab_mm.LoadTrackAnnotations"), *steps]
+    steps = [dict(type="dab_mm.LoadImage"), dict(type="dab_mm.LoadTrackAnnotations"), *steps]
     return [
         dict(type="TransformBroadcaster", transforms=steps, share_random_params=True),
         dict(type="dab_mm.PackTrackInputs"),

@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from helpers import build, losses_and_gradients, padded_batch, randomised, shrunk, small_model
+from helpers import (
+    build,
+    losses_and_gradients,
+    padded_batch,
+    randomised,
+    shrunk,
+    small_config,
+    small_model,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from mmdet.structures.bbox import bbox_xyxy_to_cxcywh
@@ -15,8 +23,8 @@ from dab_mm.layers.tokens import padding_mask
 
 
 def deformable_model(**settings):
-    cfg = shrunk(read_config("dab_deformable_detr_r50"), **settings)
-    cfg.model.neck.update(in_channels=[64, 128, 256], norm_cfg=dict(num_groups=4))
+    cfg = small_config("dab_deformable_detr_r50")
+    cfg.merge_from_dict({"model": settings})
     return randomised(build(cfg))
 
 

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from helpers import SHARED, needs_shared, write_sequence
+from helpers import SHARED, needs_shared, trackeval_scores, write_sequence
 from mmdet.registry import DATASETS, METRICS
 from mmengine.structures import InstanceData
 
@@ -120,14 +119,8 @@ def test_result_files_suit_trackeval_and_nothing_else_is_touched(tmp_path):
     first_row = (out / f"{names[1]}.txt").read_text().splitlines()[0]
     assert first_row == "1,0,11.700,5.600,3.900,6.900,1.000,-1,-1,-1"
 
-    files = dict(GT_FOLDER=str(tmp_path / "data"), TRACKERS_FOLDER=str(out.parent))
-    files |= dict(TRACKER_SUB_FOLDER="", SKIP_SPLIT_FOL=True, SEQ_INFO=dict.fromkeys(names, 3))
-    evaluator = trackeval.Evaluator(dict(PLOT_CURVES=False, LOG_ON_ERROR=None))
-    metrics = [trackeval.metrics.HOTA(), trackeval.metrics.CLEAR(), trackeval.metrics.Identity()]
-    expected, _ = evaluator.evaluate([trackeval.datasets.MotChallenge2DBox(files)], metrics)
-    expected = expected["MotChallenge2DBox"]["ours"]["COMBINED_SEQ"]["pedestrian"]
-    for metric, name in dict(HOTA="HOTA", CLEAR="MOTA", Identity="IDF1").items():
-        assert 0 < scores[name] == pytest.approx(np.mean(expected[metric][name])) != 1
+    for name, expected in trackeval_scores(tmp_path / "data", out, dict.fromkeys(names, 3)).items():
+        assert 0 < scores[name] == pytest.approx(expected) != 1
 
 
 def test_mmdetections_interpolation_fills_gaps(tmp_path):

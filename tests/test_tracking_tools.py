@@ -2,7 +2,6 @@
 
 import shutil
 
-import av
 import mmcv
 import numpy as np
 import pytest
@@ -20,9 +19,8 @@ from dab_mm.apis.data_edits import use_data_folder
 from dab_mm.checkpoints import native
 from dab_mm.cli import main
 from dab_mm.config_files import CONFIG_DIR, read_config
+from dab_mm.data.images import images_in
 from dab_mm.data.mot_file import corners, in_frame, read_rows
-from dab_mm.data.mot_sequences import images_in
-from dab_mm.data.video import video_writer
 from dab_mm.tracking import TransCenterTracker
 
 EAGER = [f"model.tracker.{name}_thr=0" for name in ("score", "birth")]
@@ -144,13 +142,3 @@ def test_our_tracker_replaces_bytetracker_in_the_stock_config():
         model(torch.ones(1, 2, 3, 64, 64), [TrackDataSample(video_data_samples=frames)])
     first, second = (frame.pred_track_instances.instances_id.tolist() for frame in frames)
     assert isinstance(model.tracker, TransCenterTracker) and first == second != []
-
-
-def test_video_of_odd_size_reopens_with_every_frame_at_its_rate(tmp_path):
-    with video_writer(path := tmp_path / "new/clip.mp4", 12.5) as write:
-        for _ in range(7):
-            write(np.full((361, 641, 3), (200, 0, 0), np.uint8))
-    with av.open(str(path)) as file:
-        frames = [frame.to_ndarray(format="bgr24") for frame in file.decode(video=0)]
-        assert (len(frames), file.streams.video[0].average_rate) == (7, 12.5)
-    np.testing.assert_allclose(frames[-1][99, 99], (200, 0, 0), atol=5)

@@ -7,7 +7,7 @@ train_pipeline = [
         type="TransformBroadcaster",
         share_random_params=True,
         transforms=[
-            dict(type="dab_mm.LoadFrame"),
+            dict(type="dab_mm.LoadImage"),
             dict(type="dab_mm.LoadTrackAnnotations"),
             dict(type="RandomFlip", prob=0.5),
             dict(type="dab_mm.RandomColor", prob=0.2),
@@ -21,7 +21,7 @@ test_pipeline = [
     dict(
         type="TransformBroadcaster",
         transforms=[
-            dict(type="dab_mm.LoadFrame"),
+            dict(type="dab_mm.LoadImage"),
             dict(type="dab_mm.Letterbox", scale=(1088, 640)),
         ],
     ),

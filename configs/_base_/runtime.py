@@ -5,7 +5,7 @@ default_hooks = dict(
     logger=dict(type="LoggerHook", interval=50),
     checkpoint=dict(type="CheckpointHook", interval=1),
     weights=dict(type="dab_mm.WeightsHook"),
-    visualization=dict(type="DetVisualizationHook"),
+    visualization=dict(type="dab_mm.DetVisualizationHook"),
 )
 env_cfg = dict(
     mp_cfg=dict(mp_start_method="fork", opencv_num_threads=0), dist_cfg=dict(backend="nccl")

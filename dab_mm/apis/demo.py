@@ -1,19 +1,18 @@
 """The demo: draw data, train on it, score unseen data and draw what the model finds there."""
 
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 import mmcv
-from mmdet.apis import inference_detector
-from mmdet.visualization import DetLocalVisualizer
 
 from dab_mm.apis.data_edits import use_data_folder
-from dab_mm.apis.models import load_model
+from dab_mm.apis.detector import Detector
 from dab_mm.apis.running import train
 from dab_mm.apis.tracker import Tracker
 from dab_mm.config_files import read_config
-from dab_mm.data.mot_sequences import images_in
-from dab_mm.data.shapes import IMAGE_SIDE, write_moving_shapes, write_shapes
+from dab_mm.data.images import images_in, write_image
+from dab_mm.data.shapes import write_moving_shapes, write_shapes
 from dab_mm.data.video import video_writer
 from dab_mm.visualization.tracks import TrackPainter
 
@@ -23,7 +22,6 @@ CHECKPOINT = "model.pth"  # as the configs name it
 FRAME_RATE = 15
 NUM_PICTURES = 8
 ZOOM = 5
-COLOURS = [(255, 80, 80), (80, 255, 80), (80, 200, 255)]
 
 
 def run_detection_demo(folder: Path, iterations: int | None = None) -> dict[str, float]:
@@ -60,18 +58,12 @@ def _draw_tracks(checkpoint: Path, frames: Path, out: Path) -> None:
     tracker = Tracker(checkpoint)
     painter = TrackPainter(tracker.classes)
     with video_writer(out, FRAME_RATE) as write:
-        for frame in map(mmcv.imread, images_in(frames)):
-            tracks, pixels = tracker.update(frame), mmcv.imrescale(frame, ZOOM)
+        for tracks in map(tracker.update, images_in(frames)):
+            pixels = mmcv.imrescale(tracks.image, ZOOM)
             write(painter.paint(pixels, tracks.boxes * ZOOM, tracks.ids, tracks.labels))
 
 
 def _draw_detections(checkpoint: Path, images: list[Path], folder: Path) -> None:
-    model = load_model(checkpoint)
-    visualizer = DetLocalVisualizer(line_width=2)
-    visualizer.dataset_meta = {**model.dataset_meta, "palette": COLOURS}
-    for image in images:
-        sample = inference_detector(model, str(image))
-        sample.pred_instances.bboxes.mul_(ZOOM).clamp_(max=IMAGE_SIDE * ZOOM - 1)
-        pixels = mmcv.imrescale(mmcv.imread(image, channel_order="rgb"), ZOOM)
-        out_file = str(folder / image.name)
-        visualizer.add_datasample(image.name, pixels, sample, draw_gt=False, out_file=out_file)
+    for path, found in zip(images, Detector(checkpoint)(images), strict=True):
+        zoomed = replace(found, image=mmcv.imrescale(found.image, ZOOM), boxes=found.boxes * ZOOM)
+        write_image(folder / path.name, zoomed.plot())

@@ -1,39 +1,67 @@
 """Tracking frame by frame, with no knowledge of MMDetection."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
-from mmcv.transforms import Compose
-from mmengine import Config, DefaultScope
-from mmengine.dataset import pseudo_collate
+from mmdet.structures import DetDataSample
+from mmengine import Config
 
-from dab_mm.apis.config_edits import datasets_of
-from dab_mm.apis.models import load_model
+from dab_mm.apis.predictor import Predictor
 from dab_mm.data.images import ImageSource, as_bgr
 from dab_mm.errors import InputError
-from dab_mm.tracking import TransCenter
+from dab_mm.tracking import TransCenterTracker
+from dab_mm.visualization.explanations import explain_frame
+from dab_mm.visualization.tracks import TrackPainter
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tracks:
     """The N objects tracked in one frame."""
 
     boxes: np.ndarray  # [N, 4]: left, top, right, bottom, in the frame's pixels
     ids: np.ndarray  # from 1
     scores: np.ndarray
-    labels: np.ndarray  # indices into `Tracker.classes`
+    labels: np.ndarray  # indices into `classes`
+    classes: tuple[str, ...] = field(repr=False)
+    image: np.ndarray = field(repr=False)  # BGR
+    sample: DetDataSample = field(repr=False)  # all that the model said of the frame
+
+    @classmethod
+    def of(cls, sample: DetDataSample, classes: tuple[str, ...], image: np.ndarray) -> "Tracks":
+        found = sample.pred_track_instances.numpy()
+        return cls(
+            found.bboxes, found.instances_id, found.scores, found.labels, classes, image, sample
+        )
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def names(self) -> list[str]:
+        return [self.classes[label] for label in self.labels]
+
+    def plot(self) -> np.ndarray:
+        """A BGR copy of the frame, with the boxes and their ids."""
+        return TrackPainter(self.classes).paint(self.image, self.boxes, self.ids, self.labels)
+
+    def explain(self) -> np.ndarray:
+        """A BGR picture of TransCenter's heatmap and displacements."""
+        if "heatmap" not in self.sample:
+            raise InputError("only TransCenter has a heatmap and displacements to explain")
+        return explain_frame(self.image, self.sample)
 
 
 class Tracker:
     """Follows objects through the frames of a clip.
 
     Args:
-        checkpoint: Of a TransCenter model. This and the next three are as for `load_model`.
+        checkpoint: TransCenter's, or a detector's, on whose boxes `TransCenterTracker` then runs.
+            This and the next three are as for `load_model`.
+        classes: Track only the classes of these names.
+        score_thr: The score that starts a track, and that continues one in the first pass.
         frame_rate: The clip's, by default 30. It sets how far a lost object is expected to move.
     """
 
@@ -43,15 +71,16 @@ class Tracker:
         config: str | Path | Config | None = None,
         device: str | torch.device | None = None,
         precision: str = "fp32",
+        classes: Iterable[str] | None = None,
+        score_thr: float | None = None,
         frame_rate: float | None = None,
     ) -> None:
-        self.model = load_model(checkpoint, config, device, precision)
-        if not isinstance(self.model, TransCenter):
-            raise InputError(f"{checkpoint}: not a TransCenter checkpoint")
-        self.classes: tuple[str, ...] = self.model.dataset_meta["classes"]
-        self.frame_rate = frame_rate
-        with DefaultScope.overwrite_default_scope("mmdet"):
-            self._pipeline = Compose(datasets_of(self.model.cfg, "test")[0].pipeline)
+        self._predictor = Predictor(checkpoint, config, device, precision, classes)
+        self.model, self.classes = self._predictor.model, self._predictor.classes
+        self.reported_labels, self.frame_rate = self._predictor.wanted_labels, frame_rate
+        self._matcher = self.model.tracker if self._predictor.tracks else TransCenterTracker()
+        if score_thr is not None:
+            self._matcher.score_thr = self._matcher.birth_thr = score_thr
         self.reset()
 
     def reset(self) -> None:
@@ -61,16 +90,9 @@ class Tracker:
     def update(self, frame: ImageSource) -> Tracks:
         """Track the next frame: a file, a PIL image, or a uint8 array in OpenCV's BGR order."""
         image = as_bgr(frame)
-        inputs = dict(
-            img=image,
-            ori_shape=image.shape[:2],
-            img_id=self._frame_id,
-            frame_id=self._frame_id,
-            instances=[],
-        )
-        packed = self._pipeline({key: [value] for key, value in inputs.items()})
-        packed["data_samples"][0].set_metainfo({"frame_rate": self.frame_rate})
-        (video,) = self.model.test_step(pseudo_collate([packed]))
+        packed = self._predictor.prepare(image, frame_id=self._frame_id, frame_rate=self.frame_rate)
+        (sample,) = self._predictor.predict([packed])
+        if not self._predictor.tracks:
+            sample.pred_track_instances = self._matcher.track(sample)
         self._frame_id += 1
-        found = video[0].pred_track_instances.numpy()
-        return Tracks(found.bboxes, found.instances_id, found.scores, found.labels)
+        return Tracks.of(sample, self.classes, image)

@@ -4,8 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-import dab_mm
-from dab_mm.cli import convert, demo, running
+from dab_mm.cli import convert, demo, detect, evaluate, export, running, track
+from dab_mm.cli.shared import INTERRUPTED
+from dab_mm.cli.version import VersionAction
 from dab_mm.compat import require_stack
 from dab_mm.errors import InputError
 
@@ -14,7 +15,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         "dab-mm", description="DAB-DETR and TransCenter for MMDetection."
     )
-    parser.add_argument("--version", action="version", version=f"dab-mm {dab_mm.__version__}")
+    parser.add_argument(
+        "--version", action=VersionAction, nargs=0, help="show the stack and back ends"
+    )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, add_arguments, summary in (
         (
@@ -28,6 +31,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             running.add_test_arguments,
             "score a checkpoint with COCO or MOTChallenge metrics",
         ),
+        ("detect", detect.add_arguments, "find objects in images, folders and videos"),
+        ("track", track.add_arguments, "follow objects through a video, frames or a camera"),
+        ("eval", evaluate.add_arguments, "score result files against ground truth"),
+        ("export", export.add_arguments, "write a checkpoint as ONNX"),
         ("convert", convert.add_arguments, "write a foreign checkpoint as one of ours"),
     ):
         add_arguments(commands.add_parser(name, help=summary, description=summary))
@@ -37,3 +44,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         options.run(options)
     except (InputError, FloatingPointError, OSError) as error:
         sys.exit(f"dab-mm: {error}")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)

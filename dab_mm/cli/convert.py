@@ -3,13 +3,13 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-CHECKPOINT_HELP = "ours, the authors', MMDetection's, a Hugging Face folder, or hf://OWNER/NAME"
+from dab_mm.cli.shared import CHECKPOINT_HELP, CONFIG_HELP
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", help=CHECKPOINT_HELP)
     parser.add_argument("out", type=Path, help="the .pth file to write")
-    parser.add_argument("--config", help="needed where SOURCE neither stores nor implies one")
+    parser.add_argument("--config", help=CONFIG_HELP)
     parser.set_defaults(run=run)
 
 

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dab_mm.cli.convert import CHECKPOINT_HELP
+from dab_mm.cli.shared import CHECKPOINT_HELP
 from dab_mm.errors import InputError
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import Any
 import cv2
 import mmcv
 import numpy as np
-from mmcv.transforms import BaseTransform, LoadImageFromFile
+from mmcv.transforms import BaseTransform
 from mmcv.transforms.utils import cache_randomness
 from mmdet.datasets import transforms
 from mmdet.structures.bbox import HorizontalBoxes
@@ -19,14 +19,6 @@ _LIGHTING_BGR = np.array(
     [[-0.5836, -0.6948, 0.4203], [-0.5808, -0.0045, -0.8140], [-0.5675, 0.7192, 0.4009]]
 ) * (0.2175, 0.0188, 0.0045)
 _GREY_BGR = np.array([0.114, 0.587, 0.299])
-
-
-@TRANSFORMS.register_module()
-class LoadFrame(LoadImageFromFile):
-    """Reads `img_path`, unless the frame is there already."""
-
-    def transform(self, results: Results) -> Results:
-        return results if "img" in results else super().transform(results)
 
 
 @TRANSFORMS.register_module()

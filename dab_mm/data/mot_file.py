@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -114,8 +115,11 @@ def require_unique_ids(rows: np.ndarray, source: object) -> None:
 
 def write_results(path: Path, rows: np.ndarray) -> None:
     """As the benchmarks take them. The category is written only if some row is not a person."""
-    only_people = (rows["category"] == PERSON).all()
-    categories = np.full(len(rows), -1) if only_people else rows["category"]
+    with drafted(path) as draft, draft.open("w") as file:
+        write_rows(file, rows, with_categories=bool((rows["category"] != PERSON).any()))
+
+
+def write_rows(file: IO[str], rows: np.ndarray, with_categories: bool) -> None:
+    categories = rows["category"] if with_categories else np.full(len(rows), -1)
     table = np.column_stack([rows["frame"], rows["id"], rows["box"], rows["score"], categories])
-    with drafted(path) as draft:
-        np.savetxt(draft, table, fmt="%d,%d" + f",%.{DECIMALS}f" * 5 + ",%d,-1,-1")
+    np.savetxt(file, table, fmt="%d,%d" + f",%.{DECIMALS}f" * 5 + ",%d,-1,-1")

@@ -9,21 +9,21 @@ from pathlib import Path
 import numpy as np
 
 from dab_mm.data.clip import Clip, ClipInfo, benchmark_distractors
+from dab_mm.data.images import images_in, is_image
 from dab_mm.data.mot_file import PERSON, read_rows, require_unique_ids
 from dab_mm.errors import InputError, some_of
 
-IMAGE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 _TRUTH, _DETECTIONS, _SETTINGS = "gt/gt.txt", "det/det.txt", "seqinfo.ini"
 _COPY = re.compile(r"(MOT17-\d+)-(?:DPM|FRCNN|SDP)")
 
 
 def find_sequences(folder: Path) -> list[Path]:
     """The sequences in `folder`, or `folder` itself if it is one."""
-    for candidates in ([folder], sorted(folder.glob("[!.]*/"))):
-        marks = (_TRUTH, _DETECTIONS, _SETTINGS, "img1")
-        if found := [path for path in candidates if any((path / mark).exists() for mark in marks)]:
-            return found
-    return []
+    return [folder] if is_sequence(folder) else sorted(filter(is_sequence, folder.glob("[!.]*")))
+
+
+def is_sequence(folder: Path) -> bool:
+    return any((folder / mark).exists() for mark in (_TRUTH, _DETECTIONS, _SETTINGS, "img1"))
 
 
 def read_sequences(folder: Path, with_detections: bool = False) -> list[Clip]:
@@ -66,14 +66,18 @@ def read_truth(path: Path, name: str) -> tuple[ClipInfo, np.ndarray | None]:
                 f"{labels}: has no line for the class {some_of(unnamed)} of {path.name}"
             )
     else:
-        names = {number: "person" if number == PERSON else f"class {number}" for number in used}
+        names = {number: class_name(number) for number in used}
     if truth is not None:
         require_unique_ids(truth[truth["score"] != 0], path)
     return ClipInfo(name, names, distractors), truth
 
 
+def class_name(category: int) -> str:
+    return "person" if category == PERSON else f"class {category}"
+
+
 def numbered_classes(names: Iterable[str]) -> dict[int, str]:
-    """Those of `names` that `read_truth` makes up, by their categories."""
+    """Those of `names` that `class_name` makes up, by their categories."""
     matches = (re.fullmatch(r"person|class (\d+)", name) for name in names)
     return {int(match[1] or PERSON): match[0] for match in matches if match}
 
@@ -95,10 +99,8 @@ def _read_settings(path: Path) -> Mapping[str, str]:
     return {key: value for section in parser.values() for key, value in section.items()}
 
 
-def images_in(folder: Path) -> list[Path]:
-    """In natural order: 2.jpg comes before 10.jpg."""
-    images = [path for path in folder.glob("[!.]*") if path.suffix.lower() in IMAGE_SUFFIXES]
-    return sorted(images, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path.name))
+def has_frames(folder: Path) -> bool:
+    return any(map(is_image, folder.rglob("*")))
 
 
 def _find_images(folder: Path, usual_place: str) -> list[Path]:

@@ -14,7 +14,8 @@ from dab_mm.compat import import_trackeval
 from dab_mm.data.clip import ClipInfo, common_name
 from dab_mm.data.mot_file import by_frame, corners, result_rows, write_results
 from dab_mm.errors import InputError
-from dab_mm.evaluation.mot_scores import TrackedClip, score_clips, score_table
+from dab_mm.evaluation.mot_scores import TrackedClip, score_clips
+from dab_mm.evaluation.report import as_report, as_table
 from dab_mm.registry import METRICS
 
 
@@ -83,7 +84,8 @@ class MOTChallengeMetric(evaluation.MOTChallengeMetric):
         if self.format_only or not scored:
             return {}
         scores = score_clips(scored, self.metrics, self.track_iou_thr)
-        print_log(f"\n{score_table(scores)}", "current")
+        report = as_report(scores.overall, sequences=scores.by_clip, classes=scores.by_class)
+        print_log(f"\n{as_table(report)}", "current")
         return scores.overall
 
     def _postprocessed(self, rows: np.ndarray) -> np.ndarray:

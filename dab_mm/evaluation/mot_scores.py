@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from terminaltables import AsciiTable
 
 from dab_mm.compat import import_trackeval
 from dab_mm.data.clip import ClipInfo
@@ -68,18 +67,6 @@ def score_clips(
         for axis in (0, 1)
     )
     return Scores(combined(results) if results else {}, by_clip, by_class)
-
-
-def score_table(scores: Scores) -> str:
-    """A row for each clip, for each class if there are several, and for all. Ratios in percent."""
-    by_class = scores.by_class if len(scores.by_class) > 1 else {}
-    ratios = [name for name in ("HOTA", "DetA", "AssA", "MOTA", "IDF1") if name in scores.overall]
-    counts = [name for name in ("FP", "FN", "IDSW") if name in scores.overall]
-    rows = [
-        [name, *(f"{100 * row[key]:.3f}" for key in ratios), *(int(row[key]) for key in counts)]
-        for name, row in (*scores.by_clip.items(), *by_class.items(), ("all", scores.overall))
-    ]
-    return AsciiTable([["", *ratios, *counts], *rows]).table
 
 
 def _preprocessed(trackeval: Any, clip: TrackedClip, category: int) -> dict[str, Any]:

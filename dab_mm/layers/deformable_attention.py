@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dab_mm.layers.attention import Attention
 from dab_mm.layers.feedforward import Linear
 from dab_mm.ops.deformable import multi_scale_deformable_attn
-from dab_mm.ops.gather import Sizes
+from dab_mm.ops.gather import Sizes, as_sizes, widths_and_heights
 from dab_mm.registry import MODELS
 
 
@@ -59,7 +59,7 @@ class MultiScaleDeformableAttention(Attention):
         **unused: Any,
     ) -> Tensor:
         values = self.project(query if value is None else value, key_padding_mask)
-        return self.read(values, spatial_shapes, query, query_pos, reference_points)
+        return self.read(values, as_sizes(spatial_shapes), query, query_pos, reference_points)
 
     def project(self, memory: Tensor, padding: Tensor | None) -> Tensor:
         """The values [B, S, heads, C], which any number of queries can then `read`."""
@@ -71,28 +71,31 @@ class MultiScaleDeformableAttention(Attention):
     def read(
         self,
         values: Tensor,
-        sizes: Sizes | Tensor,
+        sizes: Sizes,
         query: Tensor,
         query_pos: Tensor | None,
         reference: Tensor,
     ) -> Tensor:
         """`reference` [B, Q, levels, 2 or 4] is each query's point or box on every level."""
         placed = query if query_pos is None else query + query_pos
-        weights = self.split_heads(self.attention_weights(placed)).softmax(-1)
-        offsets = self.split_heads(self.sampling_offsets(placed))
+        attended = multi_scale_deformable_attn(
+            values, sizes, *self.locate(placed, reference, sizes)
+        )
+        return query + self.proj_drop(self.output_proj(attended))
+
+    def locate(self, query: Tensor, reference: Tensor, sizes: Sizes) -> tuple[Tensor, Tensor]:
+        """Where the queries sample, [B, Q, heads, levels, points, 2], and each sample's weight."""
+        weights = self.split_heads(self.attention_weights(query)).softmax(-1)
+        offsets = self.split_heads(self.sampling_offsets(query))
         if reference.shape[-1] == 2:
-            step = 1 / torch.as_tensor(sizes).flip(-1).to(reference)
+            step = 1 / widths_and_heights(sizes, reference)
         else:
             step = reference[..., 2:] / (2 * self.num_points)
         points = torch.addcmul(
             self._per_sample(reference[..., :2]), offsets, self._per_sample(step)
         )
-
         samples = (self.num_levels, self.num_points)
-        attended = multi_scale_deformable_attn(
-            values, sizes, points.unflatten(-1, (*samples, 2)), weights.unflatten(-1, samples)
-        )
-        return query + self.proj_drop(self.output_proj(attended))
+        return points.unflatten(-1, (*samples, 2)), weights.unflatten(-1, samples)
 
     def _per_sample(self, pairs: Tensor) -> Tensor:
         """[..., levels, 2] to [..., 1, levels * points * 2]: short rows would broadcast slowly."""

@@ -63,7 +63,7 @@ class PyramidTokens(NamedTuple):
         sizes = [(features.shape[2], features.shape[3]) for features in maps]
         contents, positions, masks = zip(*levels, strict=True)
         if padding is None:
-            ratios = level_code.new_ones(len(maps[0]), len(maps), 2)
+            ratios = level_code.new_ones(maps[0].shape[0], len(maps), 2)
         else:
             ratios = torch.stack(list(map(_valid_ratio, masks, sizes)), 1).to(level_code.dtype)
         return PyramidTokens(

@@ -12,6 +12,7 @@ from dab_mm.ops import gather_kernel
 from dab_mm.ops.gather import (
     Backend,
     Sizes,
+    as_sizes,
     at_least_float32,
     choose_backend,
     defused,
@@ -34,8 +35,7 @@ def multi_scale_deformable_attn(
     """From `value` [B, S, heads, C], normalised (x, y) [B, Q, heads, levels, points, 2] and their
     weights, to [B, Q, heads * C].
     """
-    sizes = value_spatial_shapes
-    sizes = sizes.tolist() if isinstance(sizes, Tensor) else sizes
+    sizes = as_sizes(value_spatial_shapes)
     return gather(value, sizes, sampling_locations, attention_weights, normalised=True).flatten(2)
 
 
@@ -60,8 +60,8 @@ def modulated_deform_conv2d(
             input.shape[2:], weight.shape[2:], *map(_pair, (stride, padding, dilation)), strict=True
         )
     )
-    size, taps = (len(tap_rows), len(tap_columns)), weight.shape[2] * weight.shape[3]
-    expected = (len(input), deform_groups, taps, *size)
+    size, taps = (tap_rows.shape[0], tap_columns.shape[0]), weight.shape[2] * weight.shape[3]
+    expected = (input.shape[0], deform_groups, taps, *size)
     mask = at_least_float32(mask).unflatten(1, (deform_groups, taps))
     offset = at_least_float32(offset).unflatten(1, (deform_groups, taps, 2))
     if mask.shape != expected or offset[:, :, :, 0].shape != expected:

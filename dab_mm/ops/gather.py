@@ -41,8 +41,28 @@ def _announced(backend: Backend) -> Backend:
     return backend
 
 
+def describe_backends() -> str:
+    on_gpu = Backend.MMCV if mmcv_cuda.has_cuda_operators() else Backend.PYTORCH
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "none is present"
+    cpu = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    return (
+        f"Deformable operators on the CPU ({cpu}): {Backend.NUMBA.value}\n"
+        f"Deformable operators on a GPU ({gpu}): {on_gpu.value}"
+    )
+
+
 def at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def as_sizes(sizes: Sizes | Tensor) -> Sizes:
+    return sizes.tolist() if isinstance(sizes, Tensor) else sizes
+
+
+def widths_and_heights(sizes: Sizes, like: Tensor) -> Tensor:
+    """[L, 2]. Made on the device, so that a GPU needn't wait for the host."""
+    sides = [like.new_full((), side) for height, width in sizes for side in (width, height)]
+    return torch.stack(sides).view(-1, 2)
 
 
 def level_table(sizes: Sizes, device: torch.device) -> Tensor:
@@ -73,7 +93,7 @@ def gather(
         return _Gather.apply(value, level_table(sizes, value.device), points, weights, normalised)
     points, weights = defused(points, weights, axis=-1)
     if not normalised:
-        points = (points + 0.5) / points.new_tensor([[size[::-1]] for size in sizes])
+        points = (points + 0.5) / widths_and_heights(sizes, points)[:, None]
     if backend is Backend.MMCV:
         levels = level_table(sizes, value.device)
         joined = mmcv_cuda.deformable_attention(value, levels, points, weights)

@@ -126,17 +126,17 @@ class TransCenterHead(nn.Module):
 
     def predict(
         self,
+        logits: Tensor,
         detection: Tensor,
         tracking: LazyMap,
         previous_heatmap: Tensor,
         max_per_img: int,
         score_thr: float,
     ) -> InstanceData:
-        """One image's peaks, in pixels. Only the heatmap is computed everywhere.
+        """One image's peaks in the heatmap's `logits` [C, H, W], and what is read there, in pixels.
 
         `displacements` take each box to where it was in the previous frame.
         """
-        logits = self.heatmap(detection)[0]
         if not logits.isfinite().all():
             raise FloatingPointError("the model's outputs are not finite")
         is_peak = (logits == F.max_pool2d(logits, 3, 1, 1)) & (logits.sigmoid() >= score_thr)

@@ -77,7 +77,7 @@ class TransCenterTracker:
         public: bool = False,
     ) -> None:
         self.score_thr, self.birth_thr = score_thr, birth_thr
-        self.lowest_score = min(low_score_thr, score_thr) if with_low_scores else score_thr
+        self.low_score_thr = low_score_thr if with_low_scores else np.inf
         self.match_thr, self.wake_thr, self.sleep_frames = match_thr, wake_thr, sleep_frames
         self.with_motion, self.with_appearance = with_motion, with_appearance
         self.with_displacement, self.public = with_displacement, public
@@ -121,7 +121,7 @@ class TransCenterTracker:
 
     def _read(self, pred: InstanceData) -> Detections:
         boxes, scores = centred(_array(pred.bboxes)), _array(pred.scores)
-        usable = (scores >= self.lowest_score) & (boxes[:, 2:] > 0).all(1)
+        usable = (scores >= min(self.score_thr, self.low_score_thr)) & (boxes[:, 2:] > 0).all(1)
         indices = np.flatnonzero(usable & np.isfinite(boxes).all(1))
         boxes, looks, earlier_boxes = boxes[indices], np.zeros((len(indices), 0)), None
         if self.with_appearance and hasattr(pred, "embeddings"):

@@ -15,7 +15,7 @@ from dab_mm.layers.tokens import as_maps, content_box, padding_mask
 from dab_mm.registry import MODELS, PartConfig, build_part
 from dab_mm.tracking.clips import ClipClock
 from dab_mm.tracking.head import Features
-from dab_mm.tracking.targets import Noise, heatmap_of, make_targets
+from dab_mm.tracking.targets import STRIDE, Noise, heatmap_of, make_targets
 
 
 class _Past(NamedTuple):
@@ -145,7 +145,9 @@ class TransCenter(Network, BaseMOTModel):
 
     @torch.no_grad()
     def predict(self, inputs: Tensor, data_samples: list[TrackDataSample]) -> list[TrackDataSample]:
-        """Set each frame's `pred_instances` and `pred_track_instances`, in its original pixels."""
+        """Set each frame's `pred_instances` and `pred_track_instances`, in its original pixels, and
+        the `heatmap` of its picture.
+        """
         self.check_loaded_weights()
         for images, video in zip(inputs, data_samples, strict=True):
             for image, frame in zip(images, video.video_data_samples, strict=True):
@@ -159,15 +161,21 @@ class TransCenter(Network, BaseMOTModel):
             memory = self.encode(image, padding_mask(image, [frame]))
             if not self._clock.advance(frame) or self._past is None:
                 self._past = _Past(memory, image.new_zeros(0, 4))
-            peaks = self._peaks(memory, self._past.memory, self._past.boxes * scale + origin)
+            logits, peaks = self._peaks(
+                memory, self._past.memory, self._past.boxes * scale + origin
+            )
         peaks.bboxes = (peaks.bboxes - origin) / scale
         peaks.displacements = peaks.displacements / scale[:2]
+        left, top, right, bottom = (edge // STRIDE for edge in content_box(frame))
+        frame.heatmap = logits[:, top : bottom + 1, left : right + 1].amax(0).sigmoid()
         frame.pred_instances = peaks
         frame.pred_track_instances = self.tracker.track(data_sample=frame)
         self._past = _Past(memory, frame.pred_track_instances.bboxes.clone())
 
-    def _peaks(self, memory: PyramidTokens, previous: PyramidTokens, boxes: Tensor) -> InstanceData:
-        """The detections of one frame. Its tracking map is computed only as far as they need it."""
+    def _peaks(
+        self, memory: PyramidTokens, previous: PyramidTokens, boxes: Tensor
+    ) -> tuple[Tensor, InstanceData]:
+        """A frame's heatmap and detections. Its tracking map is computed only where they need it."""
         detection_queries, tracking_queries = self._queries(memory)
         detect, track = self.decoder(memory, previous)
         centres = memory.centres()
@@ -184,7 +192,10 @@ class TransCenter(Network, BaseMOTModel):
             coarser=as_maps(tracked(slice(height * width, None)), coarser_sizes),
         )
         previous_heatmap = heatmap_of(boxes, tracking.size)[None]
-        return self.bbox_head.predict(detection, tracking, previous_heatmap, **self.test_cfg)
+        logits = self.bbox_head.heatmap(detection)[0]
+        return logits, self.bbox_head.predict(
+            logits, detection, tracking, previous_heatmap, **self.test_cfg
+        )
 
 
 def _paddings(pairs: Tensor, samples: list[TrackDataSample] | None) -> list[Tensor | None]:

@@ -1,0 +1,121 @@
+"""Detecting objects, with no knowledge of MMDetection."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+import torch
+from mmengine import Config
+from mmengine.dataset import pseudo_collate
+
+from dab_mm.apis.predictor import Predictor
+from dab_mm.apis.threads import ahead
+from dab_mm.data.images import ImageSource, as_bgr
+from dab_mm.errors import InputError
+from dab_mm.visualization.boxes import draw_detections
+from dab_mm.visualization.explanations import explain_detection
+
+PICTURE_SCORE_THR = 0.3
+GPU_BATCH_SIZE = 8
+_BATCHES_SORTED_TOGETHER = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """The N objects found in one image, the best first."""
+
+    boxes: np.ndarray  # [N, 4]: left, top, right, bottom, in the image's pixels
+    scores: np.ndarray
+    labels: np.ndarray  # indices into `classes`
+    classes: tuple[str, ...] = field(repr=False)
+    image: np.ndarray = field(repr=False)  # BGR
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    @property
+    def names(self) -> list[str]:
+        return [self.classes[label] for label in self.labels]
+
+    def plot(self, score_thr: float = PICTURE_SCORE_THR) -> np.ndarray:
+        """A BGR copy of the image, with the boxes of at least this score."""
+        shown = self.scores >= score_thr
+        columns = self.boxes[shown], self.scores[shown], self.labels[shown]
+        return draw_detections(self.image, *columns, self.classes)
+
+
+class Detector:
+    """Finds objects in files, PIL images, or uint8 arrays in OpenCV's BGR order.
+
+    Args:
+        checkpoint: This and the next three are as for `load_model`.
+        classes: Report only the classes of these names.
+        score_thr: Report only detections of at least this score.
+        batch_size: By default 8 on a GPU, and 1 on a CPU, where padding costs more than it saves.
+    """
+
+    def __init__(
+        self,
+        checkpoint: str | Path,
+        config: str | Path | Config | None = None,
+        device: str | torch.device | None = None,
+        precision: str = "fp32",
+        classes: Iterable[str] | None = None,
+        score_thr: float = 0.0,
+        batch_size: int | None = None,
+    ) -> None:
+        self._predictor = Predictor(checkpoint, config, device, precision, classes)
+        if self._predictor.tracks:
+            raise InputError(
+                f"{checkpoint}: is a tracker's checkpoint, for Tracker and dab-mm track"
+            )
+        self.model, self.classes = self._predictor.model, self._predictor.classes
+        self.reported_labels, self.score_thr = self._predictor.wanted_labels, score_thr
+        self.batch_size = batch_size or (
+            1 if next(self.model.parameters()).is_cpu else GPU_BATCH_SIZE
+        )
+
+    @overload
+    def __call__(self, images: ImageSource) -> Detections: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, images: Iterable[ImageSource]) -> list[Detections]: ...
+    def __call__(self, images: Any) -> Detections | list[Detections]:
+        """One image's detections, or a list for several."""
+        if isinstance(images, ImageSource) and getattr(images, "ndim", 0) != 4:
+            return self._detect([self._prepare(images)])[0]
+        return list(self.stream(images))
+
+    def stream(self, images: Iterable[ImageSource]) -> Iterator[Detections]:
+        """Each image's detections in turn. The next images are read while the model runs."""
+        prepared = map(self._prepare, images)
+        count = self.batch_size * _BATCHES_SORTED_TOGETHER if self.batch_size > 1 else 1
+        for group in ahead(iter(lambda: list(islice(prepared, count)), [])):
+            yield from self._detect(group)
+
+    def explain(self, detections: Detections, index: int = 0) -> np.ndarray:
+        """A BGR picture of how one detection's anchor moved, and of where it attended."""
+        _, packed = self._prepare(detections.image)
+        inputs = self.model.data_preprocessor(pseudo_collate([packed]))["inputs"][0]
+        sample, box = packed["data_samples"], detections.boxes[index]
+        return explain_detection(self.model, inputs, sample, detections.image, box)
+
+    def _prepare(self, source: ImageSource) -> tuple[np.ndarray, dict]:
+        image = as_bgr(source)
+        return image, self._predictor.prepare(image)
+
+    def _detect(self, group: list[tuple[np.ndarray, dict]]) -> list[Detections]:
+        """Images of like shape share a batch, so that little of it is padding."""
+        order = sorted(range(len(group)), key=lambda i: group[i][0].shape[0] / group[i][0].shape[1])
+        results = {}
+        for start in range(0, len(order), self.batch_size):
+            batch = order[start : start + self.batch_size]
+            samples = self._predictor.predict([group[index][1] for index in batch])
+            for index, sample in zip(batch, samples, strict=True):
+                found = sample.pred_instances.numpy()
+                kept = found.scores >= self.score_thr
+                columns = found.bboxes[kept], found.scores[kept], found.labels[kept]
+                results[index] = Detections(*columns, self.classes, group[index][0])
+        return [results[index] for index in range(len(group))]

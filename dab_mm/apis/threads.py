@@ -1,0 +1,32 @@
+"""Reading and writing beside the model, one step ahead of it or behind it."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+
+
+def ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """`items`, each made on another thread while the one before it is in use."""
+    with ThreadPoolExecutor(1) as reader:
+        upcoming = reader.submit(next, items, None)
+        while (item := upcoming.result()) is not None:
+            upcoming = reader.submit(next, items, None)
+            yield item
+
+
+@contextmanager
+def behind(write: Callable[..., object]) -> Iterator[Callable[..., None]]:
+    """A form of `write` that returns once its previous call has ended. Ctrl-C cuts no call short."""
+    with ThreadPoolExecutor(1) as writer:
+        last: Future = writer.submit(int)
+
+        def submit(*arguments: Any) -> None:
+            nonlocal last
+            last.result()
+            last = writer.submit(write, *arguments)
+
+        yield submit
+        last.result()

@@ -1,0 +1,24 @@
+"""``dab-mm eval``."""
+
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import redirect_stdout
+from pathlib import Path
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("truth", type=Path, help="a COCO file, a MOTChallenge gt.txt, or a folder with either")
+    add("results", type=Path, help="detections as .json, tracks as .txt, or a folder of them")
+    add("--json", action="store_true", help="print one JSON object rather than a table")
+    parser.set_defaults(run=run)
+
+
+def run(options: Namespace) -> None:
+    with redirect_stdout(sys.stderr):  # libraries print their progress
+        from dab_mm.apis.scoring import score_files
+        from dab_mm.evaluation.report import as_table
+
+        report = score_files(options.truth, options.results)
+    print(json.dumps(report) if options.json else as_table(report))

@@ -1,0 +1,44 @@
+"""Arguments and endings that several commands have."""
+
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from typing import Any
+
+CHECKPOINT_HELP = "ours, the authors', MMDetection's, a Hugging Face folder, or hf://OWNER/NAME"
+CONFIG_HELP = "needed where the checkpoint neither stores nor implies one"
+INTERRUPTED = 130
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise ArgumentTypeError(f"{text} is not a whole number from 1")
+    return int(text)
+
+
+def score(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise ArgumentTypeError(f"{text} is not between 0 and 1")
+    return float(text)
+
+
+def add_model_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--classes", nargs="+", metavar="NAME", help="report only these")
+    add("--config", help=CONFIG_HELP)
+    add("--device", help="such as cpu or cuda:1; default: a GPU, if there is one")
+    add("--precision", choices=["fp32", "bf16"], default="fp32")
+
+
+def model_settings(options: Namespace) -> dict[str, Any]:
+    names = ("checkpoint", "config", "device", "precision", "classes", "score_thr")
+    return {name: getattr(options, name) for name in names}
+
+
+def finish(message: str, faults: Sequence[BaseException]) -> None:
+    """Say what was written and what went wrong, and exit with an error if anything did."""
+    print(message)
+    for fault in faults:
+        print(f"dab-mm: {str(fault) or 'interrupted'}", file=sys.stderr)
+    if faults:
+        sys.exit(INTERRUPTED if isinstance(faults[-1], KeyboardInterrupt) else 1)

@@ -1,0 +1,46 @@
+"""PyTorch's ONNX exporter, which keeps sizes free only in new releases."""
+
+import logging
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from dab_mm.errors import InputError
+
+OPSET = 18
+
+
+def export_onnx(
+    graph: nn.Module,
+    example: Mapping[str, Tensor],
+    output_names: list[str],
+    metadata: Mapping[str, str],
+    path: Path,
+) -> None:
+    """Each input's first axis and last two stay free."""
+    if not hasattr(torch.export.Dim, "DYNAMIC"):
+        raise InputError(f"exporting needs PyTorch 2.6 or newer, not {torch.__version__}")
+    free = {
+        name: dict.fromkeys((0, x.dim() - 2, x.dim() - 1), torch.export.Dim.DYNAMIC)
+        for name, x in example.items()
+    }
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        program = torch.onnx.export(
+            graph,
+            tuple(example.values()),
+            output_names=output_names,
+            opset_version=OPSET,
+            dynamic_shapes=free,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph:  # stack traces, with this machine's paths
+        node.metadata_props.clear()
+    program.model.metadata_props.update(metadata)
+    program.save(path, external_data=False)

@@ -1,0 +1,112 @@
+"""COCO's average precision, for a file of detections."""
+
+import json
+from contextlib import redirect_stdout
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from mmengine.logging import print_log
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from dab_mm.data.clip import common_name
+from dab_mm.data.coco_file import CocoFile
+from dab_mm.errors import InputError, some_of
+
+Figures = dict[str, float]
+
+
+def score_detections(truth_path: Path, results_path: Path) -> tuple[Figures, dict[str, Figures]]:
+    """The overall figures and each class's, as fractions. A class without true boxes has none."""
+    truth = CocoFile(truth_path)
+    if not truth.anns:
+        raise InputError(f"{truth_path}: has no boxes to score against")
+    results = COCO()
+    results.dataset = {**truth.dataset, "annotations": _read_detections(results_path, truth)}
+    with redirect_stdout(None):
+        results.createIndex()
+        scorer = COCOeval(truth, results, "bbox")
+        scorer.evaluate()
+        scorer.accumulate()
+    precision = scorer.eval["precision"][..., -1]  # [IoU, recall, class, size], of 100 detections
+    by_class = {
+        truth.cats[category]["name"]: figures
+        for index, category in enumerate(scorer.params.catIds)
+        if (figures := _figures(precision[:, :, index]))
+    }
+    return _figures(precision), by_class
+
+
+def _figures(precision: np.ndarray) -> Figures:
+    parts = {"AP": precision[..., 0], "AP50": precision[0, ..., 0], "AP75": precision[5, ..., 0]}
+    parts |= {f"AP{size}": precision[..., index] for index, size in enumerate("sml", 1)}
+    return {name: float(x[x >= 0].mean()) for name, x in parts.items() if (x >= 0).any()}
+
+
+def _read_detections(path: Path, truth: CocoFile) -> list[dict]:
+    """With the truth's ids. A whole COCO file is joined to it by names, a plain list by ids."""
+    try:
+        contents = json.loads(path.read_bytes())
+        records = _joined(contents, path, truth) if isinstance(contents, dict) else contents
+        unknown = {
+            "images": {record["image_id"] for record in records} - truth.imgs.keys(),
+            "categories": {record["category_id"] for record in records} - truth.cats.keys(),
+        }
+        detections = [
+            {**record, "id": id, "score": float(record["score"]), "area": _area(*record["bbox"])}
+            for id, record in enumerate(records, 1)
+        ]
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: not a file of COCO detections: {error!r}") from error
+    for kind, ids in unknown.items():
+        if ids:
+            raise InputError(f"{path}: has {kind} that {truth.path} lacks: {some_of(ids)}")
+    return detections
+
+
+def _area(left: float, top: float, width: float, height: float) -> float:
+    return float(width) * float(height)
+
+
+def _joined(contents: dict[str, Any], path: Path, truth: CocoFile) -> list[dict]:
+    true_ids = {common_name(category["name"]): key for key, category in truth.cats.items()}
+    classes = {c["id"]: true_ids.get(common_name(c["name"])) for c in contents["categories"]}
+    images = _match_files(contents["images"], truth, path)
+    for kind, shared in (("class", set(classes.values()) - {None}), ("file", images)):
+        if not shared:
+            raise InputError(f"{path} and {truth.path} have no {kind} name in common")
+    if missed := len(truth.imgs) - len(images):
+        print_log(f"{path} lacks {missed} of the images, whose objects count as missed", "current")
+    return [
+        {**record, "image_id": images[record["image_id"]], "category_id": category}
+        for record in contents["annotations"]
+        if record["image_id"] in images and (category := classes[record["category_id"]]) is not None
+    ]
+
+
+def _match_files(images: list[dict], truth: CocoFile, path: Path) -> dict[Any, Any]:
+    """From the results' image ids to the truth's. One name may have more folders than the other."""
+    by_name: dict[str, list[tuple[tuple[str, ...], Any]]] = {}
+    for image in images:
+        parts = _parts(image)
+        by_name.setdefault(parts[-1], []).append((parts, image["id"]))
+    matches = {}
+    for key, image in truth.imgs.items():
+        parts = _parts(image)
+        named = by_name.get(parts[-1], [])
+        found = [id for other, id in named if other == parts] or [
+            id for other, id in named if other[-len(parts) :] == parts[-len(other) :]
+        ]
+        if len(found) > 1 or (found and found[0] in matches):
+            raise InputError(
+                f"{path}: can't tell which image is {image['file_name']} of {truth.path}"
+            )
+        matches |= dict.fromkeys(found, key)
+    return matches
+
+
+def _parts(image: dict) -> tuple[str, ...]:
+    return PurePosixPath(image["file_name"].replace("\\", "/")).parts
