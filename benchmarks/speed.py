@@ -1,4 +1,4 @@
-"""Time dab-mm's DAB-DETR R50 beside stock MMDetection's on the CPU, with the same weights.
+"""Time dab-mm's DAB-DETR and Conditional DETR beside stock MMDetection's on the CPU, with the same weights.
 
     python benchmarks/speed.py [--steps N] [--only TEXT]
 
@@ -22,14 +22,20 @@ import numpy as np
 import torch
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
-from mmengine import Config
+from mmengine.hub import get_config
+from mmengine.registry import init_default_scope
 from mmengine.structures import InstanceData
 
-import dab_mm  # noqa: F401
+from dab_mm.apis.config_edits import dicts_in
+from dab_mm.ops.onednn import fast_dtype
 
-CONFIG = Path(__file__).parents[1] / "configs/examples/from_stock_config.py"
-STOCK, OURS = "mmdet.DABDETR", "dab_mm.DABDETR"
+CONFIGS = {
+    "DABDETR": "mmdet::dab_detr/dab-detr_r50_8xb2-50e_coco.py",
+    "ConditionalDETR": "mmdet::conditional_detr/conditional-detr_r50_8xb2-50e_coco.py",
+}
+STOCK, OURS = "mmdet", "dab_mm"
 WARM_UP_STEPS = 2
+HAS_BFLOAT16 = fast_dtype(torch.zeros(1, dtype=torch.bfloat16)) is not None
 
 
 class Case(NamedTuple):
@@ -39,6 +45,7 @@ class Case(NamedTuple):
     size: tuple[int, int]
     varied: bool = False  # each image's sides differ from `size` by up to a fifth
     bfloat16: bool = False
+    model: str = "DABDETR"
 
 
 CASES = [
@@ -50,16 +57,25 @@ CASES = [
     Case("training step, 2 x 608x800", True, 2, (608, 800)),
     Case("training step, differing sizes", True, 2, (608, 800), varied=True),
     Case("training step, 2 x 608x800, bfloat16", True, 2, (608, 800), bfloat16=True),
+    Case("Conditional DETR inference, 800x1216", False, 1, (800, 1216), model="ConditionalDETR"),
+    Case(
+        "Conditional DETR training step, 2 x 608x800", True, 2, (608, 800), model="ConditionalDETR"
+    ),
 ]
 
 
 def build(model_type: str) -> torch.nn.Module:
-    return MODELS.build({**Config.fromfile(CONFIG).model, "type": model_type})
+    """Without dropout, so that the losses can be compared."""
+    init_default_scope("mmdet")
+    config = get_config(CONFIGS[model_type.split(".")[1]]).model
+    for part in dicts_in(config):
+        part.update(dict.fromkeys(part.keys() & {"dropout", "attn_drop", "ffn_drop"}, 0.0))
+    return MODELS.build({**config, "type": model_type})
 
 
-def write_weights(path: Path) -> None:
+def write_weights(model: str, path: Path) -> None:
     torch.manual_seed(0)
-    torch.save(build(STOCK).state_dict(), path)
+    torch.save(build(f"{STOCK}.{model}").state_dict(), path)
 
 
 @cache
@@ -111,7 +127,7 @@ def new_process() -> ProcessPoolExecutor:
 
 
 def measure(case: Case, weights: Path, steps: int) -> str:
-    seconds = {STOCK: [], OURS: []}
+    seconds = {f"{scope}.{case.model}": [] for scope in (STOCK, OURS)}
     with ExitStack() as stack:
         workers = {name: stack.enter_context(new_process()) for name in seconds}
         for step in range(WARM_UP_STEPS + steps):
@@ -139,12 +155,13 @@ def main() -> None:
     print("| Work | Stock, ms | dab-mm, ms | Ratio | Stock peak, MB | dab-mm peak, MB |")
     print("|---|--:|--:|--:|--:|--:|")
     with TemporaryDirectory() as folder:
-        weights = Path(folder, "weights.pth")
-        with new_process() as worker:  # a child's peak memory starts at its parent's
-            worker.submit(write_weights, weights).result()
         for case in CASES:
-            if options.only in case.name:
-                print(measure(case, weights, options.steps), flush=True)
+            if options.only not in case.name or (case.bfloat16 and not HAS_BFLOAT16):
+                continue
+            if not (weights := Path(folder, case.model)).exists():
+                with new_process() as worker:  # a child's peak memory starts at its parent's
+                    worker.submit(write_weights, case.model, weights).result()
+            print(measure(case, weights, options.steps), flush=True)
 
 
 if __name__ == "__main__":

@@ -42,14 +42,11 @@ test_pipeline[1].scale = (96, 96)
 train_dataloader = dict(
     batch_size=8,
     num_workers=0,
-    persistent_workers=False,
     sampler=dict(type="InfiniteSampler"),
     batch_sampler=None,
     dataset=dict(pipeline=train_pipeline),
 )
-val_dataloader = dict(
-    batch_size=20, num_workers=0, persistent_workers=False, dataset=dict(pipeline=test_pipeline)
-)
+val_dataloader = dict(batch_size=20, num_workers=0, dataset=dict(pipeline=test_pipeline))
 test_dataloader = val_dataloader
 
 optim_wrapper = dict(optimizer=dict(lr=1e-3, foreach=True), paramwise_cfg=None)

@@ -1,7 +1,7 @@
 # A small DAB-Deformable-DETR that learns a few hundred images in minutes, on a CPU too.
 _base_ = "dab_deformable_detr_r50.py"
 
-# With --data, the image size, the batch and the steps below are replaced by ones that suit the data.
+# With --data, the image size, the batch and the steps below give way to ones that suit the data.
 plan_for_data = True
 
 width = 128
@@ -47,7 +47,15 @@ resized = dict(
         dict(type="Resize", scale=(320, 240), keep_ratio=True, interpolation="area"),
     ],
 )
-train_pipeline = [resized, dict(type="RandomFlip", prob=0.5), dict(type="PackDetInputs")]
+train_pipeline = [
+    resized,
+    dict(type="RandomFlip", prob=0.5),
+    dict(
+        type="RandomAffine", scaling_ratio_range=(0.8, 1.3), max_rotate_degree=0, max_shear_degree=0
+    ),
+    dict(type="FilterAnnotations", min_gt_bbox_wh=(3, 3), keep_empty=False),
+    dict(type="PackDetInputs"),
+]
 del resized
 test_pipeline = _base_.test_pipeline
 test_pipeline[1].update(scale=(320, 240), interpolation="area")
@@ -55,11 +63,10 @@ test_pipeline[1].update(scale=(320, 240), interpolation="area")
 train_dataloader = dict(
     batch_size=2,
     num_workers=0,
-    persistent_workers=False,
     sampler=dict(type="InfiniteSampler"),
     dataset=dict(pipeline=train_pipeline),
 )
-val_dataloader = dict(num_workers=0, persistent_workers=False, dataset=dict(pipeline=test_pipeline))
+val_dataloader = dict(num_workers=0, dataset=dict(pipeline=test_pipeline))
 test_dataloader = val_dataloader
 
 optim_wrapper = dict(
@@ -76,5 +83,5 @@ default_hooks = dict(
     logger=dict(log_metric_by_epoch=False),
     checkpoint=dict(by_epoch=False, interval=300, max_keep_ckpts=2),
 )
-custom_hooks = [dict(type="dab_mm.BestCheckpointHook")]
+custom_hooks = [dict(type="EMAHook", momentum=0.01), dict(type="dab_mm.BestCheckpointHook")]
 log_processor = dict(by_epoch=False)

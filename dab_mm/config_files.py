@@ -1,5 +1,7 @@
 """Finding and reading config files."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from mmengine import Config
@@ -17,6 +19,20 @@ def read_config(config: str | Path) -> Config:
     """Read a config file, or one of ours by its bare name, such as ``dab_detr_r50``."""
     for path in (Path(config), CONFIG_DIR / f"{config}.py"):
         if path.is_file():
-            return Config.fromfile(path)
+            try:
+                return Config.fromfile(path)
+            except Exception as error:  # it is a program, and can raise anything
+                raise InputError(f"{path}: not a usable config: {error!r}") from error
     names = ", ".join(sorted(path.stem for path in CONFIG_DIR.glob("*.py")))
     raise InputError(f"{config}: no such config file. Those of dab-mm are {names}")
+
+
+@contextmanager
+def building_from(cfg: Config) -> Iterator[None]:
+    """Blames the config for a type that no registry has, or a setting that a part doesn't take."""
+    try:
+        yield
+    except (KeyError, TypeError) as error:
+        if not any(sign in str(error) for sign in (" registry", "keyword argument")):
+            raise
+        raise InputError(f"{cfg.filename or 'the config'}: {error.args[0]}") from error

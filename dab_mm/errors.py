@@ -1,6 +1,8 @@
 """The error that users can act on."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 
 class InputError(ValueError):
@@ -12,3 +14,25 @@ def some_of(names: Iterable[object], limit: int = 4) -> str:
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
+
+
+@contextmanager
+def gathered_faults() -> Iterator[Callable[[Callable], Any]]:
+    """Gives a function that runs a step and notes its fault. The block ends with all of them."""
+    faults: dict[str, None] = {}
+
+    def check(step: Callable) -> Any:
+        try:
+            return step()
+        except (InputError, OSError) as error:
+            faults[str(error)] = None
+            return None
+
+    yield check
+    if faults:
+        raise InputError("\n".join(faults))
+
+
+def not_finite(samples: Iterable[Any]) -> FloatingPointError:
+    images = some_of(sample.get("img_path") or "an array" for sample in samples)
+    return FloatingPointError(f"the model's outputs are not finite on the batch of {images}")

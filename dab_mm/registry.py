@@ -24,7 +24,12 @@ TRANSFORMS = _child(
 METRICS = _child(mmengine.registry.METRICS, "evaluation.coco_metric", "evaluation.mot_metric")
 OPTIMIZERS = _child(mmengine.registry.OPTIMIZERS, "tracking.optimizer")
 HOOKS = _child(
-    mmengine.registry.HOOKS, "checkpoints.hook", "checkpoints.best", "visualization.hook"
+    mmengine.registry.HOOKS,
+    "checkpoints.hook",
+    "training.best",
+    "training.saving",
+    "training.steadiness",
+    "visualization.hook",
 )
 WEIGHT_INITIALIZERS = _child(mmengine.registry.WEIGHT_INITIALIZERS, "checkpoints.backbone")
 

@@ -42,7 +42,7 @@ def moving_shapes(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
-    """A function from a config's name to a checkpoint of its narrowed model, with random weights."""
+    """From a config's name to a checkpoint of its narrowed model, with random weights."""
     from helpers import build, randomised, small_config
     from mmengine.registry import init_default_scope
 

@@ -78,7 +78,9 @@ def test_text_as_people_save_it(text, tmp_path):
         (CLEAN + "4,1,nan,3,4,5,1,1,1\n", "finite: row 4"),
         (CLEAN + "1.5,1,2,3,4,5,1,1,1\n", "whole numbers"),
         (CLEAN + CLEAN, "id 0 in frame 1"),
-        (CLEAN + "2000000000,1,2,3,4,5,1,1,1\n", "no image for frame 2000000000"),
+        (CLEAN + "9,1,2,3,4,5,1,1,1\n", "no image for frame 9"),
+        (CLEAN + "2000000000,1,2,3,4,5,1,1,1\n", "frames run from 0 to 100,000,000"),
+        pytest.param(CLEAN * 5001, "over 10,000 boxes in frame 1", id="crowded"),
     ],
 )
 def test_faulty_ground_truth_is_named(text, cause, tmp_path):

@@ -80,7 +80,7 @@ def test_classes_threshold_and_plot(checkpoint, shapes):
         dab_mm.Detector(checkpoint, classes=["hexagon"])
 
 
-@pytest.mark.parametrize("name, rows", zip(DETECTORS, [2, 1, 2, 1], strict=True))
+@pytest.mark.parametrize("name, rows", list(zip(DETECTORS, [2, 1, 2, 1], strict=True)))
 def test_explanations(checkpoints, name, rows, shapes, tmp_path):
     run("detect", checkpoints(name), shapes / "images/val_0.png", "--out", tmp_path, "--explain")
     picture = cv2.imread(str(tmp_path / "explanations/val_0.png"))

@@ -3,7 +3,8 @@ _base_ = "plugin.py"
 default_scope = "mmdet"
 default_hooks = dict(
     logger=dict(type="LoggerHook", interval=50),
-    checkpoint=dict(type="CheckpointHook", interval=1),
+    checkpoint=dict(type="dab_mm.CheckpointHook", interval=1),
+    steadiness=dict(type="dab_mm.SteadinessHook"),
     weights=dict(type="dab_mm.WeightsHook"),
     visualization=dict(type="dab_mm.DetVisualizationHook"),
 )

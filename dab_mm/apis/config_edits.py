@@ -29,6 +29,14 @@ def set_precision(cfg: Config, precision: str) -> None:
         raise InputError(f"precision {precision} needs a dab_mm model, not {network.type}")
 
 
+def set_max_detections(cfg: Config, count: int) -> None:
+    """In an image: what the model reports, and what COCO's scores count."""
+    cfg.merge_from_dict({"model.test_cfg.max_per_img": count})
+    for evaluator in dicts_in([cfg.get("val_evaluator"), cfg.get("test_evaluator")]):
+        if type_of(evaluator) == "dab_mm.CocoMetric":
+            evaluator["max_detections"] = count
+
+
 def use_mixed_precision(cfg: Config) -> None:
     """MMDetection's float16 with loss scaling on a GPU, and bfloat16 on a CPU."""
     if get_device() == "cpu":

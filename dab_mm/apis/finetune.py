@@ -10,10 +10,10 @@ from mmengine.device import get_device
 from mmengine.dist import barrier, is_main_process
 from mmengine.runner import Runner
 
-from dab_mm.apis.config_edits import datasets_of, dicts_in
-from dab_mm.checkpoints.best import BEST, BestCheckpointHook, curve
+from dab_mm.apis.config_edits import datasets_of, dicts_in, set_max_detections
 from dab_mm.data.coco_file import CocoFile
 from dab_mm.errors import InputError
+from dab_mm.training.best import BEST, BestCheckpointHook, curve
 from dab_mm.visualization.curves import plot_training
 
 SMALL_OBJECT_SIDE = 16  # pixels that the smallest tenth of the objects should reach
@@ -23,6 +23,7 @@ CPU_STEPS, STEP_OVERHEAD_IN_PIXELS = 1200, 30_000
 FEW_HUNDRED = 500  # images; the schedule grows in proportion to any more
 GPU_BATCH, GPU_EPOCHS, MOST_EPOCHS = 8, 50, 200
 VALIDATIONS = 4
+SPARE_QUERIES = 1.5
 
 
 def plan(cfg: Config, short_side: int | None = None) -> None:
@@ -40,6 +41,10 @@ def plan(cfg: Config, short_side: int | None = None) -> None:
     for step in dicts_in([datasets_of(cfg, stage) for stage in ("train", "val", "test")]):
         if "scale" in step:
             step["scale"] = scale
+    # Without spare queries, a crowded image's objects could not all be found.
+    if (crowd := max(map(len, coco.imgToAnns.values()))) > cfg.model.num_queries / SPARE_QUERIES:
+        cfg.model.num_queries = math.ceil(SPARE_QUERIES * crowd)
+        set_max_detections(cfg, cfg.model.num_queries)
     if not cfg.get("train_dataloader"):
         return
 

@@ -15,7 +15,8 @@ from dab_mm.checkpoints import native
 from dab_mm.checkpoints.checkpoint import misfit_error
 from dab_mm.checkpoints.reading import read_checkpoint
 from dab_mm.checkpoints.stored_config import inference_config
-from dab_mm.config_files import read_config
+from dab_mm.config_files import building_from, read_config
+from dab_mm.errors import InputError
 
 
 def load_model(
@@ -37,6 +38,10 @@ def load_model(
     Raises:
         InputError: The checkpoint can't be read, or doesn't fit the config.
     """
+    try:
+        device = torch.empty(0, device=device or get_device()).device
+    except (AssertionError, RuntimeError) as error:
+        raise InputError(f"the device {device} can't be used: {error}") from error
     stored = read_checkpoint(checkpoint)
     if config is None:
         cfg = Config(inference_config(stored))
@@ -45,7 +50,8 @@ def load_model(
     set_precision(cfg, precision)
     if DefaultScope.get_current_instance() is None:  # MMDetection's pipelines need one
         DefaultScope.get_instance("dab_mm", scope_name="mmdet")
-    model = MODELS.build({**cfg.model, "_scope_": cfg.get("default_scope", "mmdet")})
+    with building_from(cfg):
+        model = MODELS.build({**cfg.model, "_scope_": cfg.get("default_scope", "mmdet")})
     if faults := stored.load_into(model, cfg.model):
         raise misfit_error(stored.source, faults)
 
@@ -54,7 +60,7 @@ def load_model(
     )
     set_classes(cfg, classes)
     model.cfg, model.dataset_meta = cfg, {"classes": classes}
-    return model.to(device or get_device()).eval()
+    return model.to(device).eval()
 
 
 def convert(source: str | Path, out: Path, config: str | Path | None = None) -> None:

@@ -18,8 +18,8 @@ from dab_mm.evaluation.report import as_report
 DETECTIONS_FILE = "detections.json"
 
 
-def score_files(truth: Path, results: Path) -> dict[str, Any]:
-    """The overall figures in percent, with those of each part under ``classes`` and ``sequences``."""
+def score_files(truth: Path, results: Path, max_detections: int = 100) -> dict[str, Any]:
+    """The overall figures in percent, and each part's under ``classes`` and ``sequences``."""
     for path in (truth, results):
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
@@ -29,7 +29,7 @@ def score_files(truth: Path, results: Path) -> dict[str, Any]:
             splits = find_splits(truth)
             truth = (splits.get("val") or splits.get("test") or splits["train"]).annotations
         overall, by_class = score_detections(
-            truth, results / DETECTIONS_FILE if results.is_dir() else results
+            truth, results / DETECTIONS_FILE if results.is_dir() else results, max_detections
         )
         return as_report(overall, classes=by_class)
     scores = score_clips(_tracked_clips(truth, results))

@@ -19,7 +19,7 @@ def ahead(items: Iterator[Item]) -> Iterator[Item]:
 
 @contextmanager
 def behind(write: Callable[..., object]) -> Iterator[Callable[..., None]]:
-    """A form of `write` that returns once its previous call has ended. Ctrl-C cuts no call short."""
+    """A form of `write` that waits only for its previous call. Ctrl-C cuts no call short."""
     with ThreadPoolExecutor(1) as writer:
         last: Future = writer.submit(int)
 

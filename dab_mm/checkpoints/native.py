@@ -1,6 +1,7 @@
 """Our checkpoints: MMDetection's layout in plain types, plus the config as data and a version."""
 
 from collections.abc import Mapping
+from io import BytesIO
 from pathlib import Path
 from pprint import pformat
 from typing import Any
@@ -54,8 +55,10 @@ def write(path: Path, weights: Weights, config: dict[str, Any], classes: tuple[s
     meta = {"cfg": text, "dataset_meta": {"classes": classes}}
     contents = {"meta": meta, "state_dict": weights}
     make_native(contents, config)
+    buffer = BytesIO()  # writing to a file itself, PyTorch would hide why it failed
+    torch.save(contents, buffer)
     with drafted(path) as draft:
-        torch.save(contents, draft)
+        draft.write_bytes(buffer.getbuffer())
 
 
 def _plain(value: Any) -> Any:

@@ -25,8 +25,9 @@ _SAFE_IN_MMDET = (
     *(f"mmdet.models.detectors.{name}" for name in ("detr", "dab_detr", "conditional")),
     *(f"mmdet.models.dense_heads.{name}" for name in ("detr", "dab_detr", "conditional")),
 )
-# Weights come from the checkpoint, so nothing is fetched to initialise them.
-_DROPPED_KEYS = {"_scope_", "init_cfg", "pretrained"}
+# Weights come from the checkpoint, so nothing is fetched to initialise them, and the file
+# chooses no storage back end.
+_DROPPED_KEYS = {"_scope_", "init_cfg", "pretrained", "backend_args", "file_client_args"}
 
 
 def inference_config(checkpoint: Checkpoint) -> dict[str, Any]:

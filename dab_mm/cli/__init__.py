@@ -43,6 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         require_stack()
         options.run(options)
     except (InputError, FloatingPointError, OSError) as error:
-        sys.exit(f"dab-mm: {error}")
+        # A data loader puts its worker's traceback in front of the message.
+        sys.exit(f"dab-mm: {str(error).split('dab_mm.errors.InputError: ')[-1].strip()}")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

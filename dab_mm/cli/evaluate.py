@@ -6,12 +6,21 @@ from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from dab_mm.cli.shared import count
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("truth", type=Path, help="a COCO file, a MOTChallenge gt.txt, or a folder with either")
     add("results", type=Path, help="detections as .json, tracks as .txt, or a folder of them")
     add("--json", action="store_true", help="print one JSON object rather than a table")
+    add(
+        "--max-detections",
+        type=count,
+        default=100,
+        metavar="N",
+        help="counted for a class in an image; default: COCO's 100",
+    )
     parser.set_defaults(run=run)
 
 
@@ -20,5 +29,5 @@ def run(options: Namespace) -> None:
         from dab_mm.apis.scoring import score_files
         from dab_mm.evaluation.report import as_table
 
-        report = score_files(options.truth, options.results)
+        report = score_files(options.truth, options.results, options.max_detections)
     print(json.dumps(report) if options.json else as_table(report))

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dab_mm.cli.shared import CHECKPOINT_HELP
+from dab_mm.cli.shared import CHECKPOINT_HELP, count
 from dab_mm.errors import InputError
 
 if TYPE_CHECKING:
@@ -42,8 +42,9 @@ def _add_shared_arguments(parser: ArgumentParser) -> None:
         help="COCO-style or MOTChallenge data: sets paths and classes",
     )
     add("--work-dir", help="for logs and checkpoints; default: work_dirs/CONFIG")
-    add("--short-side", type=int, metavar="N", help="scale all image sizes; tests get side N")
+    add("--short-side", type=count, metavar="N", help="scale all image sizes; tests get side N")
     add("--precision", choices=["fp32", "bf16"], help="on any device; default: the config's")
+    add("--max-detections", type=count, metavar="N", help="to report and to score, in an image")
     add("--amp", action="store_true", help="float16 on a GPU, bfloat16 on a CPU")
     add("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="override settings")
     add("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
@@ -87,7 +88,8 @@ def _config_from(options: Namespace) -> "Config":
 
     os.environ.setdefault("LOCAL_RANK", str(options.local_rank))
     cfg = read_config(options.config)
-    cfg.launcher = options.launcher
+    under_torchrun = options.launcher == "none" and "TORCHELASTIC_RUN_ID" in os.environ
+    cfg.launcher = "pytorch" if under_torchrun else options.launcher
     if options.short_side:
         config_edits.set_short_side(cfg, options.short_side)
     if options.data:
@@ -98,8 +100,13 @@ def _config_from(options: Namespace) -> "Config":
     if malformed := [option for option in options.cfg_options if "=" not in option]:
         raise InputError(f"--cfg-options takes KEY=VALUE, not {malformed[0]}")
     DictAction([], "overrides")(None, options, options.cfg_options)
-    cfg.merge_from_dict(options.overrides)
+    try:
+        cfg.merge_from_dict(options.overrides)
+    except (KeyError, TypeError) as error:
+        raise InputError(f"--cfg-options don't fit {options.config}: {error}") from error
 
+    if options.max_detections:
+        config_edits.set_max_detections(cfg, options.max_detections)
     if options.precision:
         config_edits.set_precision(cfg, options.precision)
     if options.amp:

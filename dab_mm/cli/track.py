@@ -9,9 +9,7 @@ from dab_mm.errors import InputError
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "checkpoint", help="TransCenter's, a detector's, or a MOTChallenge .txt of ready detections"
-    )
+    add("checkpoint", help="TransCenter's, a detector's, or ready detections in a .txt")
     add("input", help="a video, a folder of frames, a MOTChallenge sequence, or a camera's number")
     add("--out", type=Path, required=True, metavar="DIR", help="for NAME.txt and NAME.mp4")
     add("--score-thr", type=shared.score, help="the score that starts and continues a track")

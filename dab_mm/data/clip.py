@@ -29,6 +29,7 @@ class Clip:
     images: Sequence[str]
     truth: np.ndarray | None
     frame_rate: float | None = None
+    size: tuple[int, int] | None = None  # the width and height that the labels are for
     detections: np.ndarray | None = field(default=None, repr=False)
 
 

@@ -14,6 +14,7 @@ from torch.utils.data import Sampler
 
 from dab_mm.data.clip import Clip, common_name
 from dab_mm.data.coco_clips import read_coco_clips, read_crowdhuman
+from dab_mm.data.images import require_images
 from dab_mm.data.mot_file import corners, in_frame, new_rows
 from dab_mm.data.mot_sequences import numbered_classes, read_sequences
 from dab_mm.errors import InputError, some_of
@@ -47,6 +48,7 @@ class ClipDataset(BaseDataset, metaclass=ABCMeta):
 
     def load_data_list(self) -> list[dict]:
         self.clips = self.read_clips(Path(self.data_prefix["img_path"]))
+        require_images((path for clip in self.clips for path in clip.images), self._source)
         self._labels = self._settle_classes()
         if self.half:
             print_log(f"{self._source}: using the {self.half} half of each clip", "current")
@@ -58,6 +60,8 @@ class ClipDataset(BaseDataset, metaclass=ABCMeta):
             halves = {None: (0, length), "first": (0, length // 2), "second": (length // 2, length)}
             span = range(*halves[self.half])
             items += [dict(clip=index, position=position, span=span) for position in span]
+        if not items:
+            raise InputError(f"{self._source}: has no frames to use")
         return items
 
     def _settle_classes(self) -> dict[str, int]:
@@ -118,6 +122,7 @@ class ClipDataset(BaseDataset, metaclass=ABCMeta):
             ori_video_length=len(span),
             instances=self._instances(clip, position),
             simulated=False,
+            **(dict(zip(("width", "height"), clip.size, strict=True)) if clip.size else {}),
         )
 
     def _instances(self, clip: Clip, position: int) -> list[dict[str, Any]]:

@@ -44,8 +44,12 @@ def read_coco_clips(annotations: Path, image_folder: Path) -> list[Clip]:
             require_unique_ids(truth[(truth["score"] != 0) & ~truth["crowd"]], annotations)
         distractors = benchmark_distractors(name)
         info = ClipInfo(name, {PERSON: "person"} if distractors else class_names, distractors)
+        sizes = {(image["width"], image["height"]) for image in images}
+        size = sizes.pop() if len(sizes) == 1 else None
         paths = [str(image_folder / image["file_name"]) for image in images]
-        clips.append(Clip(info, frames, paths, truth if coco.anns else None, video.get("fps")))
+        clips.append(
+            Clip(info, frames, paths, truth if coco.anns else None, video.get("fps"), size)
+        )
     return clips
 
 

@@ -2,14 +2,17 @@
 
 import json
 import logging
+import math
+import os
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from mmdet.datasets.api_wrappers import COCO
 from mmengine.logging import print_log
 
+from dab_mm.data.limits import MOST_BOXES_IN_A_FRAME
 from dab_mm.errors import InputError, some_of
 
 
@@ -21,16 +24,26 @@ class CocoFile(COCO):
         self.path = path
         try:
             self.dataset = {"info": {}, "annotations": [], **json.loads(Path(path).read_bytes())}
+            if faulty := [
+                box.get("id", "?") for box in self.dataset["annotations"] if _malformed(box)
+            ]:
+                raise ValueError(
+                    f"no image, category or bbox of 4 numbers in annotation {some_of(faulty)}"
+                )
             self._complete_annotations()
             self._drop_unused_parents()
             self.createIndex()
             faults = self._faults()
         except KeyError as error:
             raise InputError(f"{path}: not a COCO annotation file: {error} is missing") from error
-        except (TypeError, ValueError) as error:
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}") from error
+        except (AttributeError, TypeError, ValueError) as error:
             raise InputError(f"{path}: not a COCO annotation file: {error}") from error
         if faults:
             raise InputError(f"{path} has {'; '.join(faults)}")
+        for image in self.imgs.values():
+            image["file_name"] = _portable(image["file_name"])
         self.img_ann_map, self.cat_img_map = self.imgToAnns, self.catToImgs
 
     @property
@@ -94,10 +107,26 @@ class CocoFile(COCO):
             ],
             "boxes of images that it doesn't list": self.imgToAnns.keys() - self.imgs.keys(),
             "boxes of categories that it doesn't list": self.catToImgs.keys() - self.cats.keys(),
+            f"images with more than {MOST_BOXES_IN_A_FRAME} boxes": [
+                key for key, boxes in self.imgToAnns.items() if len(boxes) > MOST_BOXES_IN_A_FRAME
+            ],
             "repeated image ids": _repeated([image["id"] for image in images]),
             "repeated class names": _repeated(self.classes),
         }
         return [f"{fault}: {some_of(values)}" for fault, values in faults.items() if values]
+
+
+def _malformed(annotation: dict) -> bool:
+    match annotation:
+        case {"image_id": _, "category_id": _, "bbox": [_, _, _, _] as box}:
+            return not all(isinstance(x, int | float) and math.isfinite(x) for x in box)
+    return True
+
+
+def _portable(file_name: str) -> str:
+    """With forward slashes. Of a path on another machine's drive, only the name can be of use."""
+    path = PureWindowsPath(file_name)
+    return path.name if path.drive and os.name != "nt" else file_name.replace("\\", "/")
 
 
 def _repeated(values: Sequence[object]) -> set[object]:

@@ -1,6 +1,7 @@
 """Reading images: the one way for training, testing, the commands and the Python API."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 from mmcv.transforms import BaseTransform
 from PIL import Image, ImageOps
 
-from dab_mm.errors import InputError
+from dab_mm.data.limits import LONGEST_ASPECT_RATIO
+from dab_mm.errors import InputError, some_of
 from dab_mm.files import drafted
 from dab_mm.registry import TRANSFORMS
 
@@ -45,6 +47,7 @@ def as_bgr(source: ImageSource) -> np.ndarray:
             "an image array must be uint8 [H, W] or [H, W, 1, 3 or 4], not "
             f"{source.dtype} {list(source.shape)}"
         )
+    _require_usual_shape(image.shape[:2], "an image array")
     return np.ascontiguousarray(np.broadcast_to(image[..., :3], (*image.shape[:2], 3)))
 
 
@@ -69,6 +72,7 @@ def read_image(path: str | Path, labelled_size: tuple[int, int] | None = None) -
 
 
 def _pixels(image: Image.Image, name: object, deep: bool = False) -> np.ndarray:
+    _require_usual_shape(image.size, name)
     if image.mode.startswith(("I", "F")):
         values, deep = np.asarray(image), True
         if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:
@@ -81,6 +85,16 @@ def _pixels(image: Image.Image, name: object, deep: bool = False) -> np.ndarray:
             "Scale it to 8 bits"
         )
     return cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR)
+
+
+def _require_usual_shape(size: tuple[int, ...], name: object) -> None:
+    if max(size) > LONGEST_ASPECT_RATIO * min(size):
+        raise InputError(f"{name}: is over {LONGEST_ASPECT_RATIO} times as long as it is wide")
+
+
+def require_images(paths: Iterable[str], source: object) -> None:
+    if missing := [path for path in paths if not Path(path).is_file()]:
+        raise InputError(f"{source} lists images that don't exist: {some_of(missing)}")
 
 
 def write_image(path: Path, picture: np.ndarray) -> None:
@@ -105,8 +119,8 @@ def with_our_loader(steps: Any) -> Any:
 
     Configs keep the stock name, because MMDetection's `DetInferencer` looks for it.
     """
-    if isinstance(steps, list | tuple):
-        return type(steps)(map(with_our_loader, steps))
+    if isinstance(steps, list):
+        return list(map(with_our_loader, steps))
     if not isinstance(steps, dict):
         return steps
     if {key: value for key, value in steps.items() if value} == {"type": "LoadImageFromFile"}:

@@ -8,6 +8,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dab_mm.data.limits import LAST_FRAME, MOST_BOXES_IN_A_FRAME
 from dab_mm.errors import InputError, some_of
 from dab_mm.files import drafted
 
@@ -75,6 +76,15 @@ def read_rows(path: Path) -> np.ndarray:
         raise InputError(
             f"{path}: frames and ids must be whole numbers, and all values finite: "
             f"row {some_of(np.flatnonzero(faulty) + 1)}"
+        )
+    frames, boxes = np.unique(table[:, 0].astype(int), return_counts=True)
+    if len(beyond := frames[(frames < 0) | (frames > LAST_FRAME)]):
+        raise InputError(
+            f"{path}: frames run from 0 to {LAST_FRAME:,}, but it has {some_of(beyond)}"
+        )
+    if len(crowded := frames[boxes > MOST_BOXES_IN_A_FRAME]):
+        raise InputError(
+            f"{path}: over {MOST_BOXES_IN_A_FRAME:,} boxes in frame {some_of(crowded)}"
         )
     rows = new_rows(len(table), frame=table[:, 0], id=table[:, 1], box=table[:, 2:6])
     if table.shape[1] > 6:

@@ -4,6 +4,7 @@ import configparser
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from dab_mm.data.clip import Clip, ClipInfo, benchmark_distractors
 from dab_mm.data.images import images_in, is_image
 from dab_mm.data.mot_file import PERSON, read_rows, require_unique_ids
-from dab_mm.errors import InputError, some_of
+from dab_mm.errors import InputError, gathered_faults, some_of
 
 _TRUTH, _DETECTIONS, _SETTINGS = "gt/gt.txt", "det/det.txt", "seqinfo.ini"
 _COPY = re.compile(r"(MOT17-\d+)-(?:DPM|FRCNN|SDP)")
@@ -34,7 +35,10 @@ def read_sequences(folder: Path, with_detections: bool = False) -> list[Clip]:
         groups.setdefault(copy[1] if copy else path.name, []).append(path)
     if not groups:
         raise InputError(f"{folder}: holds no MOTChallenge sequence, such as NAME/{_TRUTH}")
-    clips = [read_sequence(first, with_detections) for first, *_ in groups.values()]
+    with gathered_faults() as check:
+        clips = [
+            check(partial(read_sequence, paths[0], with_detections)) for paths in groups.values()
+        ]
     for clip, (_, *copies) in zip(clips, groups.values(), strict=True):
         clip.info = replace(clip.info, copies=tuple(path.name for path in copies))
     return clips
@@ -49,7 +53,9 @@ def read_sequence(folder: Path, with_detections: bool = False) -> Clip:
     frames = _number_frames(
         folder, images, set(np.concatenate([[], *labelled]).astype(int).tolist())
     )
-    return Clip(info, frames, list(map(str, images)), truth, frame_rate(folder), detections)
+    return Clip(
+        info, frames, list(map(str, images)), truth, frame_rate(folder), detections=detections
+    )
 
 
 def read_truth(path: Path, name: str) -> tuple[ClipInfo, np.ndarray | None]:

@@ -1,4 +1,4 @@
-"""Denoising queries (Li et al., arXiv 2203.01305): true boxes, spoiled, for the decoder to restore."""
+"""Denoising queries (Li et al., arXiv 2203.01305): true boxes, spoiled, to be restored."""
 
 from itertools import accumulate
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class NoisyQueries(NamedTuple):
     groups: Tensor  # [N]
 
     def blocked(self, num_ordinary: int) -> Tensor:
-        """The self-attention's mask, with these queries first: each group is seen only by itself."""
+        """The self-attention's mask, these queries first: a group is seen only by itself."""
         groups = torch.cat([self.groups, self.groups.new_full((num_ordinary,), -1)])
         return (groups[:, None] != groups) & (groups >= 0)
 

@@ -15,6 +15,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from dab_mm.detection.loss import SetLoss
+from dab_mm.errors import not_finite
 from dab_mm.layers import FFN, Linear
 from dab_mm.registry import MODELS, PartConfig
 from dab_mm.weights import Weights
@@ -75,6 +76,8 @@ class SetHead(nn.Module):
         self, logits: Tensor, boxes: Tensor, samples: list[DetDataSample], rescale: bool
     ) -> list[InstanceData]:
         """The last layer's best detections, as corners in pixels. There is no NMS."""
+        if not (logits[-1].isfinite().all() & boxes[-1].isfinite().all()):
+            raise not_finite(samples)
         scores, labels, queries = self._best(logits[-1].float())
         corners = bbox_cxcywh_to_xyxy(boxes[-1].float()).clamp(0, 1)
         corners = corners.gather(1, queries[..., None].expand(-1, -1, 4))

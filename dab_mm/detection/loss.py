@@ -7,6 +7,7 @@ from mmdet.registry import TASK_UTILS
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps, bbox_xyxy_to_cxcywh
 from mmdet.utils import reduce_mean
+from mmengine.dist import get_world_size
 from torch import Tensor, nn
 
 from dab_mm.detection.matching import match
@@ -86,9 +87,10 @@ class SetLoss(nn.Module):
         num_unmatched = logits.shape[1] * logits.shape[2] - num_pairs
         class_count = num_pairs + self.background_weight * num_unmatched
         counts = boxes.new_tensor([num_pairs, class_count])
-        mean_counts = reduce_mean(counts)
-        box_divisor = mean_counts[0].clamp(min=1)
-        class_divisor = (mean_counts if self.sync_cls_avg_factor else counts)[1].clamp(min=1)
+        mean_counts = reduce_mean(counts).clamp(min=1 / get_world_size())  # a total of at least 1
+        box_divisor, class_divisor = mean_counts
+        if not self.sync_cls_avg_factor:
+            class_divisor = counts[1].clamp(min=1)
 
         terms = {
             "loss_cls": (self.loss_cls, logits.flatten(0, 2), class_target, class_divisor),

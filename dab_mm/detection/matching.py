@@ -10,7 +10,7 @@ from mmengine.structures import InstanceData
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from dab_mm.errors import some_of
+from dab_mm.errors import not_finite
 
 
 class Matches(NamedTuple):
@@ -44,8 +44,7 @@ def match(
         image_costs.append(torch.stack(terms).sum(0))
     costs = torch.cat(image_costs, 1).cpu().numpy()
     if not np.isfinite(costs).all():
-        images = some_of(sample.get("img_path", "?") for sample in samples)
-        raise FloatingPointError(f"the model's outputs are not finite on the batch of {images}")
+        raise not_finite(samples)
 
     pairs, first_gt = [], 0
     for image, sample in enumerate(samples):

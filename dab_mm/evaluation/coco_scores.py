@@ -1,6 +1,7 @@
 """COCO's average precision, for a file of detections."""
 
 import json
+from collections import Counter
 from contextlib import redirect_stdout
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -17,19 +18,43 @@ from dab_mm.errors import InputError, some_of
 Figures = dict[str, float]
 
 
-def score_detections(truth_path: Path, results_path: Path) -> tuple[Figures, dict[str, Figures]]:
-    """The overall figures and each class's, as fractions. A class without true boxes has none."""
+def score_detections(
+    truth_path: Path, results_path: Path, max_detections: int
+) -> tuple[Figures, dict[str, Figures]]:
     truth = CocoFile(truth_path)
     if not truth.anns:
         raise InputError(f"{truth_path}: has no boxes to score against")
+    announce_cap(truth, max_detections)
+    return score_records(truth, _read_detections(results_path, truth), max_detections)
+
+
+def announce_cap(truth: CocoFile, max_detections: int) -> None:
+    counts = Counter((box["image_id"], box["category_id"]) for box in truth.anns.values())
+    print_log(
+        f"AP counts at most {max_detections} detections of a class in an image, and the data has "
+        f"up to {max(counts.values(), default=0)}. --max-detections sets the cap",
+        "current",
+    )
+
+
+def score_records(
+    truth: CocoFile, records: list[dict], max_detections: int, categories: list | None = None
+) -> tuple[Figures, dict[str, Figures]]:
+    """The overall figures and each class's, as fractions. A class without true boxes has none."""
+    detections = [
+        {**record, "id": id, "area": record["bbox"][2] * record["bbox"][3]}
+        for id, record in enumerate(records, 1)
+    ]
     results = COCO()
-    results.dataset = {**truth.dataset, "annotations": _read_detections(results_path, truth)}
+    results.dataset = {**truth.dataset, "annotations": detections}
     with redirect_stdout(None):
         results.createIndex()
         scorer = COCOeval(truth, results, "bbox")
+        scorer.params.maxDets = [max_detections]
+        scorer.params.catIds = categories or scorer.params.catIds
         scorer.evaluate()
         scorer.accumulate()
-    precision = scorer.eval["precision"][..., -1]  # [IoU, recall, class, size], of 100 detections
+    precision = scorer.eval["precision"][..., 0]  # [IoU, recall, class, size]
     by_class = {
         truth.cats[category]["name"]: figures
         for index, category in enumerate(scorer.params.catIds)
@@ -53,10 +78,8 @@ def _read_detections(path: Path, truth: CocoFile) -> list[dict]:
             "images": {record["image_id"] for record in records} - truth.imgs.keys(),
             "categories": {record["category_id"] for record in records} - truth.cats.keys(),
         }
-        detections = [
-            {**record, "id": id, "score": float(record["score"]), "area": _area(*record["bbox"])}
-            for id, record in enumerate(records, 1)
-        ]
+        numbers = np.array([[*record["bbox"], record["score"]] for record in records], float)
+        numbers = numbers.reshape(len(records), 5)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError) as error:
@@ -64,11 +87,10 @@ def _read_detections(path: Path, truth: CocoFile) -> list[dict]:
     for kind, ids in unknown.items():
         if ids:
             raise InputError(f"{path}: has {kind} that {truth.path} lacks: {some_of(ids)}")
-    return detections
-
-
-def _area(left: float, top: float, width: float, height: float) -> float:
-    return float(width) * float(height)
+    if len(faulty := np.flatnonzero(~np.isfinite(numbers).all(1))):
+        raise InputError(f"{path}: has numbers that are not finite in record {some_of(faulty + 1)}")
+    rows = zip(records, numbers.tolist(), strict=True)
+    return [{**record, "bbox": row[:4], "score": row[4]} for record, row in rows]
 
 
 def _joined(contents: dict[str, Any], path: Path, truth: CocoFile) -> list[dict]:

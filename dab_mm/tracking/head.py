@@ -137,8 +137,6 @@ class TransCenterHead(nn.Module):
 
         `displacements` take each box to where it was in the previous frame.
         """
-        if not logits.isfinite().all():
-            raise FloatingPointError("the model's outputs are not finite")
         is_peak = (logits == F.max_pool2d(logits, 3, 1, 1)) & (logits.sigmoid() >= score_thr)
         scores, best = logits[is_peak].sigmoid().sort(descending=True, stable=True)
         labels, y, x = is_peak.nonzero()[best[:max_per_img]].unbind(1)

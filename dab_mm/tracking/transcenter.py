@@ -9,6 +9,7 @@ from mmdet.structures import DetDataSample, TrackDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
+from dab_mm.errors import not_finite
 from dab_mm.layers import PyramidTokens
 from dab_mm.layers.network import Network, xavier_matrices
 from dab_mm.layers.tokens import as_maps, content_box, padding_mask
@@ -164,6 +165,8 @@ class TransCenter(Network, BaseMOTModel):
             logits, peaks = self._peaks(
                 memory, self._past.memory, self._past.boxes * scale + origin
             )
+        if not (logits.isfinite().all() & peaks.bboxes.isfinite().all()):
+            raise not_finite([frame])
         peaks.bboxes = (peaks.bboxes - origin) / scale
         peaks.displacements = peaks.displacements / scale[:2]
         left, top, right, bottom = (edge // STRIDE for edge in content_box(frame))
@@ -175,7 +178,7 @@ class TransCenter(Network, BaseMOTModel):
     def _peaks(
         self, memory: PyramidTokens, previous: PyramidTokens, boxes: Tensor
     ) -> tuple[Tensor, InstanceData]:
-        """A frame's heatmap and detections. Its tracking map is computed only where they need it."""
+        """A frame's heatmap and peaks. Its tracking map is computed only where they need it."""
         detection_queries, tracking_queries = self._queries(memory)
         detect, track = self.decoder(memory, previous)
         centres = memory.centres()

@@ -1,0 +1,1 @@
+"""What a run needs to be trusted: safe saving, exact resuming, several processes."""
