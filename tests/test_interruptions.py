@@ -61,6 +61,7 @@ def finish(cfg):
 
 
 def test_twenty_kills_change_nothing(shapes, tmp_path):
+    train(config("dn_dab_detr_r50", shapes, tmp_path, 1))  # so that each child has its imports
     moments, killed_saving = random.Random(0), 0
     for _ in range(20):
         saving, cfg = FORK.Semaphore(0), config("dn_dab_detr_r50", shapes, tmp_path / "a", 99)

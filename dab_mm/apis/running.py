@@ -97,5 +97,5 @@ def _build_runner(cfg: Config) -> Runner:
     if type_of(saving) == "CheckpointHook" and "://" not in str(saving.get("out_dir")):
         hooks["checkpoint"] = "CheckpointHook"
     cfg.merge_from_dict({f"default_hooks.{k}.type": f"dab_mm.{name}" for k, name in hooks.items()})
-    with launching_on_any_device(cfg), building_from(cfg):
+    with launching_on_any_device(), building_from(cfg):
         return RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)

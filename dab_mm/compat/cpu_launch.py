@@ -1,35 +1,33 @@
 """mmengine's launchers and its model wrapper assume a GPU."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from mmengine import Config
 from mmengine.device import get_device
+from mmengine.dist import init_dist
 from mmengine.model import MMDistributedDataParallel
-from mmengine.registry import MODEL_WRAPPERS
-
-
-@MODEL_WRAPPERS.register_module()
-class CpuDistributedDataParallel(MMDistributedDataParallel):
-    def __init__(self, device_ids: object = None, **settings: Any) -> None:
-        super().__init__(**settings)
 
 
 @contextmanager
-def launching_on_any_device(cfg: Config) -> Iterator[None]:
-    """Within it, a runner built from `cfg` can join other processes on CPUs too, over gloo."""
-    if cfg.get("launcher", "none") == "none" or get_device() != "cpu":
+def launching_on_any_device() -> Iterator[None]:
+    """A runner that is built within it can join other processes on CPUs too, over gloo.
+
+    Its config stays as it is, so that the saved copy still suits a GPU.
+    """
+    with ExitStack() as patches:
+        if get_device() == "cpu":
+            runner = "mmengine.runner.runner"
+            patches.enter_context(patch(f"{runner}.init_dist", _join_over_gloo))
+            patches.enter_context(patch(f"{runner}.MMDistributedDataParallel", _wrap_on_cpu))
         yield
-        return
-    cfg.merge_from_dict({"env_cfg.dist_cfg.backend": "gloo"})
-    wrapper = dict(
-        type="CpuDistributedDataParallel",
-        broadcast_buffers=False,
-        find_unused_parameters=cfg.get("find_unused_parameters", False),
-    )
-    cfg.model_wrapper_cfg = wrapper
+
+
+def _join_over_gloo(launcher: str, **settings: Any) -> None:
     with patch("torch.cuda.set_device"):
-        yield
-    del cfg.model_wrapper_cfg  # or the checkpoint's config would not suit a GPU
+        init_dist(launcher, **{**settings, "backend": "gloo"})
+
+
+def _wrap_on_cpu(device_ids: list[int], **settings: Any) -> MMDistributedDataParallel:
+    return MMDistributedDataParallel(**settings)

@@ -115,7 +115,7 @@ def _match_files(images: list[dict], truth: CocoFile, path: Path) -> dict[Any, A
     for image in images:
         parts = _parts(image)
         by_name.setdefault(parts[-1], []).append((parts, image["id"]))
-    matches = {}
+    matches: dict[Any, Any] = {}
     for key, image in truth.imgs.items():
         parts = _parts(image)
         named = by_name.get(parts[-1], [])

@@ -1,12 +1,9 @@
 """Making a run repeatable across a resumption and across processes, and stopping it at a NaN."""
 
-import random
-
 import numpy as np
-import torch
 from mmengine.dist import broadcast
 from mmengine.hooks import Hook
-from mmengine.runner import Runner
+from mmengine.runner import Runner, set_random_seed
 
 from dab_mm.errors import not_finite
 from dab_mm.registry import HOOKS
@@ -16,11 +13,8 @@ from dab_mm.registry import HOOKS
 class SteadinessHook(Hook):
     def before_train_epoch(self, runner: Runner) -> None:
         """An epoch's randomness depends on nothing that came before it."""
-        seeds = np.random.SeedSequence([runner.seed, runner.rank, runner.iter]).generate_state(3)
-        for seed_with, seed in zip(
-            (random.seed, np.random.seed, torch.manual_seed), seeds.tolist(), strict=True
-        ):
-            seed_with(seed)
+        seeds = np.random.SeedSequence([runner.seed, runner.rank, runner.iter])
+        set_random_seed(int(seeds.generate_state(1)[0]))
         # PyTorch then seeds new workers from these. mmengine would repeat one seed each epoch.
         runner.train_dataloader.worker_init_fn = None
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-Colour = tuple[float, ...]
+Colour = Sequence[float]
 
 _GOLDEN_RATIO = 0.618034  # as a step of hue, it keeps successive numbers far apart
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import cv2
+import mmcv
 import numpy as np
 import torch
 from mmdet.structures import DetDataSample
@@ -40,7 +41,7 @@ def explain_detection(
     misses = bbox_cxcywh_to_xyxy(boxes[-1]).clamp(0, 1) * size - torch.from_numpy(box)
     query = int(misses.abs().sum(1).argmin())
 
-    panel = cv2.resize(image, None, None, *[PANEL_SIDE / max(image.shape)] * 2, cv2.INTER_AREA)
+    panel = mmcv.imrescale(image, (PANEL_SIDE, PANEL_SIDE), interpolation="area")
     anchors = [references[0, 0, query].cpu() for references in headed["arguments"][1:]]
     panels = {
         "anchor, layer by layer" if anchors else "box, layer by layer": _steps(
@@ -80,7 +81,8 @@ def explain_frame(image: np.ndarray, frame: DetDataSample) -> np.ndarray:
 @contextmanager
 def _recorded(module: Any, name: str) -> Iterator[dict[str, Any]]:
     """The positional arguments and the result of the last call of a module's method."""
-    method, call = getattr(module, name), {}
+    method = getattr(module, name)
+    call: dict[str, Any] = {}
 
     def record(*arguments: Any, **keywords: Any) -> Any:
         call.update(arguments=arguments, result=method(*arguments, **keywords))
