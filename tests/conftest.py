@@ -18,6 +18,11 @@ def seeded_mmdet_scope():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def bfloat16_on_any_cpu(monkeypatch):
+    monkeypatch.setattr("dab_mm.layers.network.cpu_suits_bfloat16", lambda: True)
+
+
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """A COCO-style folder of a few drawn images."""

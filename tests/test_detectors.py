@@ -151,3 +151,12 @@ def test_outputs_that_are_not_finite_name_the_images():
 def test_unknown_settings_are_named(settings):
     with pytest.raises(InputError, match=next(iter(settings)).split(".")[-1]):
         small_model(**settings)
+
+
+def test_a_cpu_without_fast_bfloat16_stays_in_float32(monkeypatch):
+    model, batch = small_model().eval(), padded_batch()
+    expected = model(**batch)
+    model.precision = "bf16"
+    assert not torch.equal(model(**batch)[0], expected[0])
+    monkeypatch.setattr("dab_mm.layers.network.cpu_suits_bfloat16", lambda: False)
+    assert torch.equal(model(**batch)[0], expected[0])

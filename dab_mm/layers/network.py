@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dab_mm.errors import InputError
 from dab_mm.layers.deformable_attention import MultiScaleDeformableAttention
+from dab_mm.ops.onednn import cpu_suits_bfloat16
 from dab_mm.weights import Weights, misfits, shapes_of
 
 PRECISIONS = ("fp32", "bf16")
@@ -25,8 +26,9 @@ class Network(BaseModel):
         self._unchecked_shapes: dict[str, list[int]] | None = None
 
     def in_precision(self, inputs: Tensor) -> AbstractContextManager:
-        in_bfloat16 = self.precision == "bf16"
-        return torch.autocast(inputs.device.type, torch.bfloat16) if in_bfloat16 else nullcontext()
+        if self.precision == "fp32" or (inputs.is_cpu and not cpu_suits_bfloat16()):
+            return nullcontext()
+        return torch.autocast(inputs.device.type, torch.bfloat16)
 
     def accept_loaded_weights(self) -> None:
         """Training may start from weights that fit in part."""

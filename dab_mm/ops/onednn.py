@@ -1,6 +1,10 @@
 """When oneDNN, the fastest CPU library inside PyTorch, can take the work."""
 
+from functools import cache
+from logging import WARNING
+
 import torch
+from mmengine.logging import print_log
 from torch import Tensor
 
 from dab_mm.compat.openmp import keep_teams_whole
@@ -26,6 +30,17 @@ def fast_dtype(x: Tensor) -> torch.dtype | None:
         return None
     dtype = cpu_autocast_dtype() or x.dtype
     return dtype if dtype in _FAST_DTYPES and x.dtype in _FAST_DTYPES else None
+
+
+@cache
+def cpu_suits_bfloat16() -> bool:
+    """Without oneDNN's support, a convolution takes a hundred times as long in it."""
+    supported = (
+        torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+    if not supported:
+        print_log("This CPU has no fast bfloat16, so the model runs in float32", "current", WARNING)
+    return supported
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
