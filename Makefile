@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 CLASSIC = .venv-classic
 
-.PHONY: demo test test-classic benchmark
+.PHONY: demo test test-slow test-classic benchmark
 
 demo: .venv/.installed-lite
 	$(BIN)/dab-mm demo
@@ -13,12 +13,17 @@ test: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/pytest
 
+# DETR's AP on real images, and the export of every model.
+test-slow: .venv/.installed-dev
+	$(BIN)/pytest -m slow
+
 # torch 2.1, NumPy 1 and compiled mmcv, from conda-forge.
 test-classic: $(CLASSIC)/.installed
-	$(CLASSIC)/bin/python -m pytest
+	$(CLASSIC)/bin/python -m pytest -p no:cacheprovider
 
-benchmark: .venv/.installed-lite
+benchmark: .venv/.installed-dev
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/tracking.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,5 @@
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,6 +17,13 @@ def seeded_mmdet_scope():
 
     init_default_scope("mmdet")
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def unformatted_configs():
+    """Laying out a config's text takes most of the time of a small run."""
+    with patch("mmengine.config.config.FormatCode", lambda text, **style: (text, False)):
+        yield
 
 
 @pytest.fixture(autouse=True)

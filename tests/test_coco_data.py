@@ -1,6 +1,7 @@
 """COCO files and folders as users have them."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -54,8 +55,9 @@ def scores(path, found="abc", image_id=1):
 def test_classes_match_by_name(tmp_path_factory, names, ids, id_type):
     contents = coco(dict(zip(names, map(id_type, ids), strict=False)), id_type(51))
     path = written(tmp_path_factory.mktemp("coco"), contents)
+    (folder := Path(path).parent).joinpath(contents["images"][0]["file_name"]).touch()
     dataset = CocoDataset(
-        ann_file=path, metainfo=dict(classes=tuple(BOXES)), data_prefix=dict(img="")
+        ann_file=path, metainfo=dict(classes=tuple(BOXES)), data_prefix=dict(img=str(folder))
     )
     for instance in dataset.get_data_info(0)["instances"]:
         assert instance["bbox"][:2] == BOXES["abc"[instance["bbox_label"]]][:2]

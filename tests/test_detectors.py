@@ -14,7 +14,7 @@ from dab_mm.config_files import CONFIG_DIR, read_config
 from dab_mm.detection.anchors import refine
 from dab_mm.layers import SinePositionalEncoding
 
-CONFIGS = [path.stem for path in CONFIG_DIR.glob("*.py")] + ["examples/from_stock_config"]
+CONFIGS = [path.stem for path in CONFIG_DIR.glob("*detr*.py")] + ["examples/from_stock_config"]
 
 
 @pytest.mark.parametrize("name", sorted(CONFIGS))

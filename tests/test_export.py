@@ -33,15 +33,16 @@ def inputs_of(sizes):
     return images, samples, torch.zeros_like(images[:, 0]).bool() if padding is None else padding
 
 
+OTHERS = [
+    "detr_r50",
+    "conditional_detr_r50",
+    "dab_detr_r50_dc5_3patterns",
+    "dab_deformable_detr_r50",
+]
+
+
 @pytest.mark.parametrize(
-    "name",
-    [
-        "detr_r50",
-        "conditional_detr_r50",
-        "dab_detr_r50_dc5_3patterns",
-        "dab_deformable_detr_r50",
-        "dab_detr_finetune",
-    ],
+    "name", ["dab_detr_finetune", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 )
 @torch.no_grad()
 def test_detectors(checkpoints, name, tmp_path):
@@ -54,6 +55,7 @@ def test_detectors(checkpoints, name, tmp_path):
             np.testing.assert_allclose(output, expected[-1], atol=2e-4)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_transcenter(checkpoints, tmp_path):
     checkpoint = checkpoints("transcenter_demo")
@@ -67,6 +69,7 @@ def test_transcenter(checkpoints, tmp_path):
             np.testing.assert_allclose(output, wanted, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_file_that_disagrees_is_not_kept(checkpoints, tmp_path, monkeypatch):
     run = onnxruntime.InferenceSession.run
     spoiled = lambda *arguments: [output * 1.01 for output in run(*arguments)]  # noqa: E731

@@ -125,8 +125,10 @@ def test_result_files_suit_trackeval_and_nothing_else_is_touched(tmp_path):
 
 def test_mmdetections_interpolation_fills_gaps(tmp_path):
     pytest.importorskip("sklearn")
-    write_sequence(tmp_path / "a", WALK)
-    gappy = {"a": "".join(WALK.splitlines(True)[::2])}
+    truth = WALK + "4,0,14.7,5.6,3.9,6.9,1,1,1\n"
+    write_sequence(tmp_path / "a", truth, frames=4)
+    gappy = {"a": truth.replace(truth.splitlines(True)[1], "")}
     filling = [dict(type="InterpolateTracklets", min_num_frames=1)]
     assert evaluate(tmp_path, gappy)["FN"] == 1
     assert evaluate(tmp_path, gappy, postprocess_tracklet_cfg=filling)["FN"] == 0
+    assert evaluate(tmp_path, {}, postprocess_tracklet_cfg=filling)["FN"] == 4

@@ -69,6 +69,7 @@ def test_dc5_weights_are_refused_by_a_stride_32_config(cases, tmp_path):
         dab_mm.load_model(path, "dab_detr_r50_3patterns")
 
 
+@pytest.mark.slow
 def test_trained_detr_has_its_known_ap(tmp_path):
     cfg = read_config("detr_r50")
     use_data_folder(cfg, SHARED / "data/coco")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import padded_batch, randomised
+from helpers import SHARED, needs_shared, padded_batch, randomised
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -110,3 +110,17 @@ def test_other_backbones_are_refused_by_name(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(settings))
     with pytest.raises(dab_mm.InputError, match="its backbone is swin"):
         dab_mm.load_model(tmp_path)
+
+
+@needs_shared
+def test_trained_detr_on_a_photograph():
+    ours = dab_mm.Detector("hf://facebook/detr-resnet-50", device="cpu", score_thr=0.9)
+    theirs = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval()
+    inputs = []
+    ours.model.backbone.register_forward_pre_hook(lambda _, images: inputs.extend(images))
+    found = ours(min(SHARED.glob("data/coco/**/*.jpg")))
+    with torch.no_grad():
+        scores, ids = theirs(*inputs).logits[0].softmax(-1)[:, :-1].max(-1)
+    scores, best = scores.topk(len(found))
+    assert found.names == [theirs.config.id2label[id] for id in ids[best].tolist()] != []
+    assert_close(torch.from_numpy(found.scores), scores, rtol=0, atol=1e-4)

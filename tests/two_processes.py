@@ -3,6 +3,7 @@
 import pickle
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import dab_mm  # noqa: F401
 
@@ -33,6 +34,7 @@ def freeze_batch_norm(module, inputs):
 
 if __name__ == "__main__":
     torch.nn.modules.module.register_module_forward_pre_hook(freeze_batch_norm)
+    patch("mmengine.config.config.FormatCode", lambda text, **style: (text, False)).start()
     launcher, *folders = sys.argv[1:]
     for folder in map(Path, folders):
         cfg = Config.fromfile(folder / "config.py")

@@ -90,7 +90,9 @@ class MOTChallengeMetric(evaluation.MOTChallengeMetric):
 
     def _postprocessed(self, rows: np.ndarray) -> np.ndarray:
         """After MMDetection's methods, such as `InterpolateTracklets`, which take corners."""
-        if not (self.postprocess_tracklet_methods and len(rows)):
+        # That one drops tracks of fewer than three boxes, and fails if none is left.
+        lengths = np.unique(rows["id"], return_counts=True)[1]
+        if not (self.postprocess_tracklet_methods and (lengths > 2).any()):
             return by_frame(rows)
         categories = dict(zip(rows["id"], rows["category"], strict=True))
         table = np.column_stack([rows["frame"], rows["id"], corners(rows), rows["score"]])
