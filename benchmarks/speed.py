@@ -1,4 +1,4 @@
-"""Time dab-mm's DAB-DETR and Conditional DETR beside stock MMDetection's on the CPU, with the same weights.
+"""Time our detectors beside stock MMDetection's on the CPU, with the same weights.
 
     python benchmarks/speed.py [--steps N] [--only TEXT]
 

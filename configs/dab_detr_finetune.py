@@ -51,7 +51,11 @@ train_pipeline = [
     resized,
     dict(type="RandomFlip", prob=0.5),
     dict(
-        type="RandomAffine", scaling_ratio_range=(0.8, 1.3), max_rotate_degree=0, max_shear_degree=0
+        type="RandomAffine",
+        scaling_ratio_range=(0.9, 1.15),
+        max_translate_ratio=0.05,
+        max_rotate_degree=0,
+        max_shear_degree=0,
     ),
     dict(type="FilterAnnotations", min_gt_bbox_wh=(3, 3), keep_empty=False),
     dict(type="PackDetInputs"),
@@ -71,17 +75,17 @@ test_dataloader = val_dataloader
 
 optim_wrapper = dict(
     optimizer=dict(lr=5e-4, foreach=True),
-    paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.1))),
+    paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.4))),
 )
 auto_scale_lr = dict(base_batch_size=2)
-train_cfg = dict(_delete_=True, type="IterBasedTrainLoop", max_iters=1200, val_interval=300)
+train_cfg = dict(_delete_=True, type="IterBasedTrainLoop", max_iters=1100, val_interval=275)
 param_scheduler = [
     dict(type="LinearLR", by_epoch=False, start_factor=0.05, end=50),
     dict(type="CosineAnnealingLR", by_epoch=False, eta_min_ratio=0.02),
 ]
 default_hooks = dict(
     logger=dict(log_metric_by_epoch=False),
-    checkpoint=dict(by_epoch=False, interval=300, max_keep_ckpts=2),
+    checkpoint=dict(by_epoch=False, interval=275, max_keep_ckpts=2),
 )
 custom_hooks = [dict(type="EMAHook", momentum=0.01), dict(type="dab_mm.BestCheckpointHook")]
 log_processor = dict(by_epoch=False)

@@ -36,6 +36,8 @@ def small(family, **settings):
         cfg.model.encoder.num_layers = cfg.model.decoder.num_layers = 2
         cfg.model.backbone.base_channels, cfg.model.neck.in_channels = 8, [256]
         cfg.model.num_queries = 12
+        for part in (cfg.model.encoder, cfg.model.decoder):
+            part.layer_cfg.ffn_cfg.feedforward_channels = 48
         return cfg
     return shrunk(stock_config(family), **settings)
 

@@ -19,7 +19,7 @@ from dab_mm.visualization.curves import plot_training
 SMALL_OBJECT_SIDE = 16  # pixels that the smallest tenth of the objects should reach
 FEWEST_PIXELS, MOST_PIXELS_ON_CPU, MOST_PIXELS_ON_GPU = 320 * 240, 448 * 336, 1024 * 768
 # On a CPU, so many steps at the fewest pixels take about 10 minutes on 2 cores.
-CPU_STEPS, STEP_OVERHEAD_IN_PIXELS = 1200, 30_000
+CPU_STEPS, STEP_OVERHEAD_IN_PIXELS = 1100, 30_000
 FEW_HUNDRED = 500  # images; the schedule grows in proportion to any more
 GPU_BATCH, GPU_EPOCHS, MOST_EPOCHS = 8, 50, 200
 VALIDATIONS = 4

@@ -95,9 +95,9 @@ class TransCenter(Network, BaseMOTModel):
         self, pairs: Tensor, paddings: Sequence[Tensor | None], layers: slice
     ) -> list[tuple[Tensor, Tensor]]:
         """The detection map and the tracking map after each of the decoder's `layers`."""
-        with torch.no_grad():
-            previous = self.encode(pairs[:, 1], paddings[1])
         memory = self.encode(pairs[:, 0], paddings[0])
+        with torch.no_grad():  # second, or autocast may cache weights that take no gradient
+            previous = self.encode(pairs[:, 1], paddings[1])
         detection_queries, tracking_queries = self._queries(memory)
         detect, track = self.decoder(memory, previous)
         centres = memory.centres()
