@@ -106,3 +106,20 @@ def test_wheel_carries_the_configs(tmp_path):
         cwd=tmp_path / "site",
     )
     assert result.stdout.count(str(tmp_path / "site/dab_mm/configs")) == 2, result.stderr
+
+
+def test_convolutions_stay_right_after_more_shapes_than_are_cached():
+    result = python(
+        "import os; os.environ['ONEDNN_PRIMITIVE_CACHE_CAPACITY'] = '1300'\n"
+        "import random, torch, dab_mm\n"
+        "from dab_mm.ops.convolution import Geometry, fused_conv\n"
+        "random.seed(0)\n"
+        "for n in random.choices(range(2, 1200), k=6000):\n"
+        "    x = torch.ones(1, 16, 2, n).contiguous(memory_format=torch.channels_last)\n"
+        "    weight, bias = torch.ones(16, 16, 1, 1), torch.full([16], -20.0)\n"
+        "    y = fused_conv(x, weight, bias, Geometry((0, 0), (1, 1), (1, 1), 1), n % 2, None)\n"
+        "    assert (y == (0 if n % 2 else -4)).all()\n"
+        "    for k in range(1, 1000 * (random.random() < 0.001)):  # other kernels push some out\n"
+        "        torch.relu(torch.ones(k).to_mkldnn())"
+    )
+    assert result.returncode == 0, result.stderr

@@ -7,6 +7,7 @@ import torch
 from mmengine.logging import print_log
 from torch import Tensor
 
+from dab_mm.compat.onednn_cache import forget_descriptions
 from dab_mm.compat.openmp import keep_teams_whole
 from dab_mm.compat.torch_modes import cpu_autocast_dtype, is_recording_graph
 
@@ -22,6 +23,7 @@ def _fast_dtypes() -> tuple[torch.dtype, ...]:
 
 _FAST_DTYPES = _fast_dtypes()
 keep_teams_whole()
+forget_descriptions()
 
 
 def fast_dtype(x: Tensor) -> torch.dtype | None:
