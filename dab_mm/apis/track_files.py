@@ -1,8 +1,10 @@
 """``dab-mm track``: from footage to a MOTChallenge file and a video."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +16,11 @@ from dab_mm.apis.threads import ahead, behind
 from dab_mm.apis.tracker import Tracker, Tracks
 from dab_mm.data import mot_file, mot_sequences
 from dab_mm.data.clip import common_name
-from dab_mm.data.footage import Footage
+from dab_mm.data.footage import Footage, open_footage
 from dab_mm.data.video import video_writer
 from dab_mm.errors import InputError
 from dab_mm.files import drafted
-from dab_mm.tracking import TransCenterTracker
+from dab_mm.tracking import TransCenter, TransCenterTracker
 from dab_mm.visualization.tracks import TrackPainter
 
 
@@ -49,29 +51,57 @@ class ReadyDetections:
         """For a sequence that has no frames."""
         numbers = np.unique(self.rows["frame"]).tolist()
         frames = ((number, np.zeros((0, 0, 3), np.uint8)) for number in numbers)
-        return Footage(name, frames, self.frame_rate, len(numbers))
+        return Footage(name, frames, self.frame_rate, len(numbers), is_blank=True)
+
+
+def open_tracker(
+    source: str, frame_rate: float | None, checkpoint: str, **settings: Any
+) -> tuple[Tracker | ReadyDetections, Footage]:
+    """`checkpoint` may be a text file of detections. `settings` are `Tracker`'s."""
+    folder, is_ready = Path(source).absolute(), Path(checkpoint).suffix.lower() == ".txt"
+    if is_ready and settings["classes"]:
+        raise InputError("--classes is for checkpoints, not for ready detections")
+    if is_ready and mot_sequences.is_sequence(folder) and not mot_sequences.has_frames(folder):
+        frame_rate = frame_rate or mot_sequences.frame_rate(folder)
+        ready = ReadyDetections(Path(checkpoint), settings["score_thr"], frame_rate)
+        return ready, ready.blank_footage(folder.name)
+    footage = open_footage(source)
+    footage = replace(footage, frame_rate=frame_rate or footage.frame_rate)
+    if is_ready:
+        return ReadyDetections(Path(checkpoint), settings["score_thr"], footage.frame_rate), footage
+    return Tracker(checkpoint, **settings, frame_rate=footage.frame_rate), footage
+
+
+class Outputs(NamedTuple):
+    text: Path
+    video: Path | None
+    explanation: Path | None
+
+
+def outputs_of(
+    tracker: Tracker | ReadyDetections, footage: Footage, out: Path, video: bool, explain: bool
+) -> Outputs:
+    if explain and not isinstance(getattr(tracker, "model", None), TransCenter):
+        raise InputError("--explain needs a TransCenter checkpoint. See dab-mm detect --explain")
+    return Outputs(
+        text=out / f"{footage.name}.txt",
+        video=out / f"{footage.name}.mp4" if video and not footage.is_blank else None,
+        explanation=out / f"{footage.name}_explained.mp4" if explain else None,
+    )
 
 
 def track_footage(
-    tracker: Tracker | ReadyDetections,
-    footage: Footage,
-    out: Path,
-    video: bool = True,
-    explain: bool = False,
+    tracker: Tracker | ReadyDetections, footage: Footage, outputs: Outputs
 ) -> list[BaseException]:
     """Returns what cut the run short, an unreadable frame or Ctrl-C. The frames so far are kept."""
     categories = _categories(tracker.classes)
     with_categories = set(categories[tracker.reported_labels]) != {mot_file.PERSON}
     painter = TrackPainter(tracker.classes if with_categories else ())
     with ExitStack() as files:
-        draft = files.enter_context(drafted(out / f"{footage.name}.txt"))
-        text = files.enter_context(draft.open("w"))
+        text = files.enter_context(files.enter_context(drafted(outputs.text)).open("w"))
         film, explained = (
-            files.enter_context(video_writer(out / name, footage.frame_rate)) if wanted else None
-            for name, wanted in (
-                (f"{footage.name}.mp4", video),
-                (f"{footage.name}_explained.mp4", explain),
-            )
+            files.enter_context(video_writer(path, footage.frame_rate)) if path else None
+            for path in (outputs.video, outputs.explanation)
         )
 
         def write(number: int, tracks: Tracks) -> None:
@@ -83,20 +113,16 @@ def track_footage(
                 explained(tracks.explain())
 
         write_later = files.enter_context(behind(write))
+        frames = tqdm(ahead(footage.frames), total=footage.length, unit="frame", disable=None)
         try:
-            for number, tracks in _tracked(tracker, footage):
-                write_later(number, tracks)
+            for number, image in frames:
+                if isinstance(tracker, ReadyDetections):
+                    write_later(number, tracker.track(number, image))
+                else:
+                    write_later(number, tracker.update(image))
         except (KeyboardInterrupt, InputError) as fault:
             return [fault]
     return []
-
-
-def _tracked(tracker: Tracker | ReadyDetections, footage: Footage) -> Iterator[tuple[int, Tracks]]:
-    for number, image in tqdm(
-        ahead(footage.frames), total=footage.length, unit="frame", disable=None
-    ):
-        ready = isinstance(tracker, ReadyDetections)
-        yield number, tracker.track(number, image) if ready else tracker.update(image)  # type: ignore[union-attr]
 
 
 def _categories(classes: Sequence[str]) -> np.ndarray:

@@ -1,7 +1,6 @@
 """mmengine finds a ``mmdet::`` base with pkg_resources, which setuptools no longer ships."""
 
 import sys
-from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.resources import files
@@ -19,8 +18,9 @@ def find_bases_with_importlib() -> None:
 
 
 def _patch() -> None:
-    for name in ("utils.package_utils", "utils", "config.config"):
-        vars(import_module(f"mmengine.{name}")).update(
+    names = ("utils.package_utils", "utils", "config.config", "hub.hub")
+    for module in filter(None, (sys.modules.get(f"mmengine.{name}") for name in names)):
+        vars(module).update(
             is_installed=lambda package: find_spec(package) is not None,
             get_installed_path=lambda package: str(files(package)),
         )

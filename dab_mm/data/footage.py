@@ -19,6 +19,7 @@ class Footage:
     frames: Iterator[tuple[int, np.ndarray]]  # each frame's number, and its BGR pixels
     frame_rate: float | None = None
     length: int | None = None
+    is_blank: bool = False  # its frames have numbers, but no pixels
 
 
 def open_footage(source: str) -> Footage:
