@@ -1,4 +1,5 @@
 from functools import cache
+from itertools import count
 from unittest.mock import patch
 
 import pytest
@@ -23,6 +24,20 @@ def seeded_mmdet_scope():
 def unformatted_configs():
     """Laying out a config's text takes most of the time of a small run."""
     with patch("mmengine.config.config.FormatCode", lambda text, **style: (text, False)):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def a_log_for_each_run():
+    """Two runners of one name that start in the same second would share their logger."""
+    from mmengine.runner import Runner
+
+    numbers, build = count(), Runner.build_logger
+
+    def build_logger(runner, **settings):
+        return build(runner, **settings, name=f"run {next(numbers)}")
+
+    with patch.object(Runner, "build_logger", build_logger):
         yield
 
 
@@ -67,6 +82,8 @@ def checkpoints(tmp_path_factory):
         torch.manual_seed(0)
         cfg, path = small_config(name), tmp_path_factory.mktemp(name) / "model.pth"
         weights = randomised(build(cfg)).state_dict()
+        if (size := weights.get("bbox_head.box.size.output.bias")) is not None:
+            size += 10  # a box without area is not tracked
         native.write(path, weights, cfg.to_dict(), ("circle", "square", "triangle"))
         return path
 
