@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from mmdet import evaluation
 
 from dab_mm import InputError
 from dab_mm.data.coco_dataset import CocoDataset
@@ -67,6 +69,33 @@ def test_classes_match_by_name(tmp_path_factory, names, ids, id_type):
 def test_scores_by_class_carry_the_right_names(tmp_path):
     found = scores(written(tmp_path, coco(dict(c=7, a=12, b=3))), found="a")
     assert [found[f"coco/{name}_precision"] for name in "abc"] == [1, 0, 0]
+
+
+@given(seed=st.integers(0, 999), per_image=st.sampled_from([3, 40, 400]))
+def test_metrics_equal_mmdetections(tmp_path_factory, seed, per_image):
+    """With crowds, equal scores, an empty image, and more detections than the lowest cap."""
+    random, contents = np.random.default_rng(seed), coco(dict(a=1, b=2, c=3))
+    contents["images"] = [{**contents["images"][0], "id": id} for id in (9, 2, 5)]
+    boxes = random.integers(1, 130, (3, 12, 4)).astype(float)
+    contents["annotations"] = [
+        dict(id=n + 1, image_id=(9, 2)[n // 12], category_id=1 + n % 2, bbox=box, iscrowd=n == 5)
+        | dict(area=box[2] * box[3] * 0.7)
+        for n, box in enumerate(boxes[:2].reshape(-1, 4).tolist())
+    ]
+    path = written(tmp_path_factory.mktemp("coco"), {"info": {}, **contents})
+    metrics = [kind(path, classwise=True) for kind in (CocoMetric, evaluation.CocoMetric)]
+    for image_id, true in zip((9, 2, 5), boxes, strict=True):
+        near = true[random.integers(12, size=per_image)] * random.uniform(0.9, 1.1, (per_image, 4))
+        pred = dict(
+            bboxes=torch.tensor(np.c_[near[:, :2], near[:, :2] + near[:, 2:]]).float(),
+            scores=torch.tensor(random.integers(10, size=per_image) / 10),
+            labels=torch.tensor(random.integers(3, size=per_image)),
+        )
+        for metric in metrics:
+            metric.dataset_meta = dict(classes=tuple(BOXES))
+            metric.process({}, [dict(img_id=image_id, ori_shape=(1, 1), pred_instances=pred)])
+    found, expected = (metric.evaluate(3) for metric in metrics)
+    assert found == pytest.approx(expected, abs=0, nan_ok=True)
 
 
 def test_empty_box_and_byte_order_mark(tmp_path):

@@ -17,10 +17,9 @@ from torch.testing import assert_close
 from torchvision.ops import deform_conv2d
 
 from dab_mm.compat import openmp
-from dab_mm.compat.mmcv_cuda import has_cuda_operators
 from dab_mm.ops import deformable
+from dab_mm.ops.backends import Backend, available_backends, choose_backend
 from dab_mm.ops.deformable import modulated_deform_conv2d, multi_scale_deformable_attn
-from dab_mm.ops.gather import Backend, choose_backend
 
 # float32 takes our kernel, and float64 plain PyTorch.
 each_backend = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -132,12 +131,31 @@ def test_a_point_that_is_not_finite_spoils_only_its_outputs(dtype, bad):
     assert output[1, :, 2, 3].isnan().all() and output.isnan().sum() == 6
 
 
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_values_in_half_precision_are_summed_in_float32(half):
+    value, *where = attention_inputs()
+    value = value.to(half).requires_grad_()
+    stock = mmcv_attention.multi_scale_deformable_attn_pytorch
+    found, expected = multi_scale_deformable_attn(value, *where), stock(value.float(), *where)
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(output.sum(), value) for output in (found, expected)))
+
+
 def test_shapes_that_would_read_out_of_bounds_are_refused():
     value, sizes, points, weights = attention_inputs()
     with pytest.raises(ValueError, match="don't fit levels"):
         multi_scale_deformable_attn(value, sizes * 2, points, weights)
     with pytest.raises(ValueError, match="must cover"):
         modulated_deform_conv2d(*conv_inputs(), padding=0)
+
+
+def test_the_environment_chooses_among_the_back_ends_that_can_run(monkeypatch):
+    for name, backend in (("pytorch", Backend.PYTORCH), ("mmcv", Backend.NUMBA)):
+        monkeypatch.setenv("DAB_MM_BACKEND", name)
+        assert choose_backend(torch.ones(1)) is backend
+    monkeypatch.setenv("DAB_MM_BACKEND", "cuda")
+    with pytest.raises(ValueError, match="one of numba, triton, mmcv, pytorch, not 'cuda'"):
+        choose_backend(torch.ones(1))
 
 
 def attend_and_exit(tensors, expected):
@@ -192,9 +210,9 @@ def fake_operators(monkeypatch):
     monkeypatch.setitem(sys.modules, "mmcv._ext", compiled)
     monkeypatch.setattr(mmcv_attention, "ext_module", compiled)
     monkeypatch.setattr(mmcv_conv, "ext_module", compiled)
-    has_cuda_operators.cache_clear()
+    available_backends.cache_clear()
     yield calls
-    has_cuda_operators.cache_clear()
+    available_backends.cache_clear()
 
 
 @pytest.mark.parametrize("batch", [1, 6, 67, 96])

@@ -2,7 +2,9 @@
 
 import json
 import pickle
+import re
 import shutil
+from itertools import count
 
 import av
 import cv2
@@ -89,6 +91,23 @@ def test_explanations(checkpoints, name, rows, shapes, tmp_path):
     found = detector(shapes / "images/val_0.png")
     assert (detector.explain(found) == picture).all()
     assert (detector.explain(found, len(found) - 1) != picture).any()
+
+
+def test_nan_ends_the_run_and_the_results_so_far_are_kept(
+    checkpoint, shapes, tmp_path, capsys, monkeypatch
+):
+    detect, calls = dab_mm.Detector._detect, count()
+
+    def spoiled(detector, group):
+        if next(calls) == 1:
+            detector.model.bbox_head.fc_cls.bias.data.fill_(np.nan)
+        return detect(detector, group)
+
+    monkeypatch.setattr(dab_mm.Detector, "_detect", spoiled)
+    with pytest.raises(SystemExit):
+        run("detect", checkpoint, *sorted(shapes.glob("images/val*")), "--out", tmp_path)
+    assert re.search(r"not finite .*val_1\.png", capsys.readouterr().err)
+    assert list(detections(tmp_path)) == ["val_0.png"]
 
 
 def test_a_bad_file_is_named_and_the_rest_are_kept(checkpoint, shapes, tmp_path, capsys):

@@ -110,6 +110,23 @@ def test_a_full_disk_leaves_the_last_checkpoint(shapes, tmp_path, monkeypatch):
     assert weights(tmp_path / "epoch_2.pth")
 
 
+def test_the_best_checkpoint_goes_only_after_a_better_one_is_whole(shapes, tmp_path, monkeypatch):
+    def put(backend, data, path):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    cfg = config("dab_detr_r50", shapes, tmp_path, 1)
+    cfg.default_hooks.checkpoint.update(save_best="score", rule="greater")
+    runner = train(cfg)
+    (hook,) = (hook for hook in runner.hooks if hasattr(hook, "save_best"))
+    for runner.train_loop._epoch in (2, 3):
+        hook.after_val_epoch(runner, dict(score=runner.epoch))
+    runner.train_loop._epoch = 4
+    monkeypatch.setattr("mmengine.fileio.LocalBackend.put", put)
+    with pytest.raises(OSError, match="No space"):
+        hook.after_val_epoch(runner, dict(score=4))
+    assert [path.name for path in tmp_path.glob("best*")] == ["best_score_epoch_3.pth"]
+
+
 @pytest.mark.parametrize("name", ["dab_detr_r50", "transcenter_demo"])
 @pytest.mark.parametrize(
     "step, cause", [(3, r"iteration 4, .*\.png"), (4, "weights are not finite")]

@@ -7,6 +7,7 @@ import sys
 from types import SimpleNamespace
 
 import av
+import cv2
 import numpy as np
 import pytest
 from helpers import trackeval_scores, write_sequence
@@ -34,7 +35,7 @@ def film(path, count=7, size=(361, 641), frame_rate=12.5):
 def length_and_rate(path):
     with av.open(str(path)) as file:
         stream = file.streams.video[0]
-        assert (stream.codec_context.name, stream.pix_fmt) == ("h264", "yuv420p")
+        assert (stream.codec_context.name, stream.codec_context.pix_fmt) == ("h264", "yuv420p")
         return len(list(file.decode(stream))), stream.average_rate
 
 
@@ -99,7 +100,10 @@ def test_eval_agrees_with_trackeval_twice_and_needs_no_frames(tmp_path, capsys):
         assert (report["TP"], report["FP"]) == (4, 1)
 
 
-@pytest.mark.parametrize("fault, status", [(KeyboardInterrupt, 130), (dab_mm.InputError("cut"), 1)])
+@pytest.mark.parametrize(
+    "fault, status",
+    [(KeyboardInterrupt, 130), (dab_mm.InputError("cut"), 1), (FloatingPointError("NaN"), 1)],
+)
 def test_an_early_end_leaves_valid_files(checkpoints, fault, status, tmp_path, monkeypatch):
     update = dab_mm.Tracker.update
 
@@ -116,6 +120,19 @@ def test_an_early_end_leaves_valid_files(checkpoints, fault, status, tmp_path, m
     assert sorted(path.name for path in out.iterdir()) == ["clip.mp4", "clip.txt"]
     assert length_and_rate(out / "clip.mp4")[0] == 3
     assert set(read_rows(out / "clip.txt")["frame"]) == {1, 2, 3}
+
+
+def test_a_video_that_a_phone_stored_sideways_is_turned_upright(tmp_path):
+    stored = np.zeros((48, 64, 3), np.uint8)
+    stored[:16, :16] = 255
+    with av.open(str(tmp_path / "phone.mp4"), "w") as file:
+        stream = file.add_stream("h264", 10, width=64, height=48)
+        stream.set_display_rotation(-90)
+        file.mux([*stream.encode(av.VideoFrame.from_ndarray(stored, "bgr24")), *stream.encode()])
+    (frame,) = read_video(tmp_path / "phone.mp4")[0]
+    by_opencv = cv2.VideoCapture(str(tmp_path / "phone.mp4")).read()[1]
+    assert frame.shape == (64, 48, 3) and frame[:12, -12:].min() > 200
+    assert np.abs(frame.astype(int) - by_opencv).mean() < 2
 
 
 def test_camera(moving_shapes, tmp_path, monkeypatch):

@@ -70,7 +70,7 @@ def detect_files(
     pictures: bool = True,
     explain: int | None = None,
 ) -> list[BaseException]:
-    """Returns what went wrong on the way: unreadable files, and Ctrl-C. All else is written.
+    """Returns what went wrong on the way: unreadable files, NaN and Ctrl-C. All else is written.
 
     `explain` is the index of the detection to explain in each image.
     """
@@ -107,6 +107,9 @@ def detect_files(
                         )
             except KeyboardInterrupt as interrupt:
                 faults.append(interrupt)
+            except FloatingPointError:
+                where = f"at or soon after {root / waiting[0].name}"
+                faults.append(InputError(f"the model's outputs are not finite {where}"))
     return faults
 
 

@@ -56,6 +56,11 @@ class TransCenterGraph(nn.Module):
         }
 
 
+def graph_of(model: TransformerDetector | TransCenter) -> DetectorGraph | TransCenterGraph:
+    """`model` as a function from tensors to tensors, to export or to compile."""
+    return TransCenterGraph(model) if isinstance(model, TransCenter) else DetectorGraph(model)
+
+
 def _padding(batch: int, height: int, width: int) -> Tensor:
     padding = torch.zeros(batch, height, width, dtype=torch.bool)
     padding[1, :, -width // 4 :] = padding[-1, -height // 4 :] = True
@@ -71,7 +76,7 @@ def export(checkpoint: str | Path, out: Path, config: str | Path | Config | None
     model = load_model(checkpoint, config, device="cpu")
     if not isinstance(model, TransformerDetector | TransCenter):
         raise InputError(f"{checkpoint}: its {type(model).__name__} is not one of dab-mm's models")
-    graph: Any = TransCenterGraph(model) if isinstance(model, TransCenter) else DetectorGraph(model)
+    graph = graph_of(model)
     with torch.no_grad(), torch.random.fork_rng([]), drafted(out) as draft:
         torch.manual_seed(0)
         inputs = graph.example(*CHECKED_SHAPE)

@@ -11,14 +11,16 @@ from dab_mm.data import mot_file, mot_sequences
 from dab_mm.data.clip import benchmark_distractors
 from dab_mm.data.folders import find_sequence_splits, find_splits
 from dab_mm.errors import InputError, some_of
-from dab_mm.evaluation.coco_scores import score_detections
+from dab_mm.evaluation.coco_scores import COCO_MAX_DETECTIONS, score_detections
 from dab_mm.evaluation.mot_scores import TrackedClip, score_clips
 from dab_mm.evaluation.report import as_report
 
 DETECTIONS_FILE = "detections.json"
 
 
-def score_files(truth: Path, results: Path, max_detections: int = 100) -> dict[str, Any]:
+def score_files(
+    truth: Path, results: Path, max_detections: int = COCO_MAX_DETECTIONS
+) -> dict[str, Any]:
     """The overall figures in percent, and each part's under ``classes`` and ``sequences``."""
     for path in (truth, results):
         if not path.exists():

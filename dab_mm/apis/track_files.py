@@ -93,7 +93,7 @@ def outputs_of(
 def track_footage(
     tracker: Tracker | ReadyDetections, footage: Footage, outputs: Outputs
 ) -> list[BaseException]:
-    """Returns what cut the run short, an unreadable frame or Ctrl-C. The frames so far are kept."""
+    """Returns what cut the run short, such as a bad frame or Ctrl-C. The frames so far are kept."""
     categories = _categories(tracker.classes)
     with_categories = set(categories[tracker.reported_labels]) != {mot_file.PERSON}
     painter = TrackPainter(tracker.classes if with_categories else ())
@@ -120,7 +120,7 @@ def track_footage(
                     write_later(number, tracker.track(number, image))
                 else:
                     write_later(number, tracker.update(image))
-        except (KeyboardInterrupt, InputError) as fault:
+        except (KeyboardInterrupt, InputError, FloatingPointError) as fault:
             return [fault]
     return []
 

@@ -18,7 +18,7 @@ class VersionAction(Action):
         for name in _STACK:
             print(name, import_module(name).__version__ if name in present else "is not installed")
         if len(present) == len(_STACK):
-            from dab_mm.ops.gather import describe_backends
+            from dab_mm.ops.backends import describe_backends
 
             print(describe_backends())
         parser.exit()

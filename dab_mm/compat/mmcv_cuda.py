@@ -1,6 +1,5 @@
 """mmcv's deformable operators, which exist only where it was compiled for CUDA."""
 
-from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -9,7 +8,6 @@ from torch import Tensor
 _MOST_IMAGES_AT_ONCE = 64  # mmcv's default `im2col_step`
 
 
-@cache
 def has_cuda_operators() -> bool:
     # Not `getattr`: our stand-in answers to any name. A build for the CPU knows no CUDA version.
     cuda_version = vars(import_module("mmcv._ext")).get("get_compiling_cuda_version")

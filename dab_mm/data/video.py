@@ -56,7 +56,8 @@ def video_writer(path: Path, frame_rate: float | None) -> Iterator[Callable[[np.
                 draft = str(stack.enter_context(drafted(path)).absolute())
                 file = stack.enter_context(av.open(draft, "w", options={"movflags": "faststart"}))
                 stream = file.add_stream("h264", rate, options={"preset": "veryfast"})
-                stream.height, stream.width, stream.pix_fmt = *frame.shape[:2], "yuv420p"
+                codec = stream.codec_context
+                codec.height, codec.width, codec.pix_fmt = *frame.shape[:2], "yuv420p"
             stream.container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "bgr24")))
 
         yield write

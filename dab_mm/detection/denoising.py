@@ -9,6 +9,7 @@ from mmdet.structures.bbox import bbox_xyxy_to_cxcywh
 from torch import Tensor, nn
 
 from dab_mm.detection.anchors import LOGIT_EPS
+from dab_mm.ops.transfer import upload
 from dab_mm.registry import MODELS
 
 
@@ -56,7 +57,7 @@ class DenoisingQueries(nn.Module):
         labels = torch.cat([truth.labels for truth in truths])
         corners = torch.cat(
             [
-                truth.bboxes / truth.bboxes.new_tensor([*sample.img_shape[1::-1]] * 2)
+                truth.bboxes / upload([*sample.img_shape[1::-1]] * 2, truth.bboxes)
                 for truth, sample in zip(truths, samples, strict=True)
             ]
         )
@@ -68,7 +69,7 @@ class DenoisingQueries(nn.Module):
             for image, first in enumerate(accumulate(map(len, truths[:-1]), initial=0))
             for index in range(len(truths[image]))
         ]
-        image, slot, gt = pairs = labels.new_tensor(slots).view(-1, 3).T
+        image, slot, gt = pairs = upload(slots, labels).view(-1, 3).T
 
         boxes, labels = bbox_xyxy_to_cxcywh(corners)[gt], labels[gt]
         reach = self.box_noise * torch.cat([boxes[:, 2:] / 2, boxes[:, 2:]], 1)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from dab_mm.detection.loss import SetLoss
 from dab_mm.errors import not_finite
 from dab_mm.layers import FFN, Linear
+from dab_mm.ops.transfer import upload
 from dab_mm.registry import MODELS, PartConfig
 from dab_mm.weights import Weights
 
@@ -83,9 +84,9 @@ class SetHead(nn.Module):
         corners = corners.gather(1, queries[..., None].expand(-1, -1, 4))
         detections = []
         for image, sample in enumerate(samples):
-            bboxes = corners[image] * corners.new_tensor([*sample.img_shape[1::-1]] * 2)
+            bboxes = corners[image] * upload([*sample.img_shape[1::-1]] * 2, corners)
             if rescale:
-                bboxes = bboxes / corners.new_tensor([*sample.scale_factor] * 2)
+                bboxes = bboxes / upload([*sample.scale_factor] * 2, corners)
             detections.append(
                 InstanceData(bboxes=bboxes, scores=scores[image], labels=labels[image])
             )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from dab_mm.detection.matching import match
 from dab_mm.errors import InputError
+from dab_mm.ops.transfer import upload
 from dab_mm.registry import PartConfig, build_part
 
 
@@ -69,7 +70,7 @@ class SetLoss(nn.Module):
     ) -> dict[str, tuple[Tensor, ...]]:
         if self.match_costs is None:
             raise InputError("training needs model.train_cfg.assigner in the config")
-        image_sizes = boxes.new_tensor([[*sample.img_shape[1::-1]] * 2 for sample in samples])
+        image_sizes = upload([[*sample.img_shape[1::-1]] * 2 for sample in samples], boxes)
         corners = bbox_cxcywh_to_xyxy(boxes) * image_sizes[:, None]
         if pairs is None:
             layer, image, query, gt = match(logits, corners, samples, self.match_costs)
@@ -86,7 +87,7 @@ class SetLoss(nn.Module):
         num_layers, num_pairs = gt.shape
         num_unmatched = logits.shape[1] * logits.shape[2] - num_pairs
         class_count = num_pairs + self.background_weight * num_unmatched
-        counts = boxes.new_tensor([num_pairs, class_count])
+        counts = upload([num_pairs, class_count], boxes)
         mean_counts = reduce_mean(counts).clamp(min=1 / get_world_size())  # a total of at least 1
         box_divisor, class_divisor = mean_counts
         if not self.sync_cls_avg_factor:

@@ -11,6 +11,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from dab_mm.errors import not_finite
+from dab_mm.ops.transfer import upload
 
 
 class Matches(NamedTuple):
@@ -54,4 +55,4 @@ def match(
         layer = np.indices(query.shape)[0]
         pairs.append(np.stack([layer, np.full_like(query, image), query, gt + first_gt]))
         first_gt += num_gt
-    return Matches(*torch.from_numpy(np.concatenate(pairs, -1)).to(logits.device))
+    return Matches(*upload(np.concatenate(pairs, -1), logits, torch.long))

@@ -7,19 +7,27 @@ from mmdet import evaluation
 from mmengine.logging import print_log
 
 from dab_mm.data.coco_file import CocoFile
-from dab_mm.evaluation.coco_scores import announce_cap, score_records
+from dab_mm.evaluation.coco_scores import (
+    COCO_MAX_DETECTIONS,
+    announce_cap,
+    evaluated,
+    figures,
+    ranks,
+)
 from dab_mm.evaluation.report import as_report, as_table
 from dab_mm.registry import METRICS
 
-COCO_MAX_DETECTIONS = 100
-_STOCK_NAMES = dict(AP="", AP50="_50", AP75="_75", APs="_s", APm="_m", APl="_l")
+_NAMES = dict(AP="", AP50="_50", AP75="_75", APs="_s", APm="_m", APl="_l")
+_USUAL = evaluation.CocoMetric()
+_SETTINGS = ("metrics", "metric_items", "iou_thrs", "proposal_nums")
 
 
 @METRICS.register_module()
 class CocoMetric(evaluation.CocoMetric):
     """MMDetection's, with the model's classes matched to the file's by name.
 
-    With another `max_detections`, for a class in an image, than COCO's, only boxes are scored.
+    Its usual box metrics come from a faster scorer. With another `max_detections`, for a class
+    in an image, than COCO's, only those are reported.
     """
 
     def __init__(
@@ -30,29 +38,45 @@ class CocoMetric(evaluation.CocoMetric):
 
     def compute_metrics(self, results: list[tuple[dict, dict]]) -> dict[str, float]:
         announce_cap(self._coco_api, self.max_detections)
-        ids = self._coco_api.get_cat_ids(self.dataset_meta["classes"])
-        if self.max_detections != COCO_MAX_DETECTIONS and not self.format_only:
-            return self._with_another_cap([pred for _, pred in results], ids)
+        self.cat_ids = ids = self._coco_api.get_cat_ids(self.dataset_meta["classes"])
+        if not self.format_only and (self._is_usual() or self._has_another_cap()):
+            return self._box_metrics([pred for _, pred in results])
         # pycocotools reports by ascending id, and the table by class takes labels to do so too.
         self.cat_ids = sorted(ids)
         rank = np.argsort(np.argsort(ids))
         ranked = [(gt, {**pred, "labels": rank[pred["labels"]]}) for gt, pred in results]
         return super().compute_metrics(ranked)
 
-    def _with_another_cap(self, predictions: list[dict], ids: list) -> dict[str, float]:
-        """pycocotools' summary, which MMDetection reports, knows only 100."""
-        records = [
-            dict(
-                image_id=pred["img_id"],
-                category_id=ids[label],
-                bbox=self.xyxy2xywh(box),
-                score=score,
-            )
-            for pred in predictions
-            for box, score, label in zip(
-                pred["bboxes"], pred["scores"], pred["labels"], strict=True
-            )
-        ]
-        overall, by_class = score_records(self._coco_api, records, self.max_detections, ids)
-        print_log(f"\n{as_table(as_report(overall, classes=by_class))}", "current")
-        return {f"bbox_mAP{_STOCK_NAMES[name]}": round(x, 3) for name, x in overall.items()}
+    def _has_another_cap(self) -> bool:
+        return self.max_detections != COCO_MAX_DETECTIONS
+
+    def _is_usual(self) -> bool:
+        return all(np.array_equal(getattr(self, name), getattr(_USUAL, name)) for name in _SETTINGS)
+
+    def _box_metrics(self, predictions: list[dict]) -> dict[str, float]:
+        if self.outfile_prefix:
+            self.results2json(predictions, self.outfile_prefix)
+        images, classes = ranks(self._coco_api.imgs), self.dataset_meta["classes"]
+        found = np.concatenate([_rows(pred, images[pred["img_id"]]) for pred in predictions])
+        caps = [self.max_detections] if self._has_another_cap() else self.proposal_nums
+        scorer = evaluated(self._coco_api, found, caps, self.cat_ids)
+        # As in MMDetection, only the overall AP is at the lowest of its caps.
+        overall, by_class = figures(scorer, classes)
+        overall |= {name: x for name, x in figures(scorer, [], cap=0)[0].items() if name == "AP"}
+
+        metrics = {f"bbox_mAP{s}": round(overall.get(name, -1.0), 3) for name, s in _NAMES.items()}
+        print_log("\n" + "\n".join(scorer.summary_lines()), "current")
+        print_log(
+            f"bbox_mAP_copypaste: {' '.join(f'{x:.3f}' for x in metrics.values())}", "current"
+        )
+        if self.classwise and overall:
+            print_log(f"\n{as_table(as_report(overall, classes=by_class))}", "current")
+            for name in classes:
+                metrics[f"{name}_precision"] = round(by_class.get(name, {}).get("AP", np.nan), 3)
+        return metrics
+
+
+def _rows(pred: dict, image: int) -> np.ndarray:
+    corners = pred["bboxes"].astype(float)
+    sizes = corners[:, 2:] - corners[:, :2]
+    return np.c_[np.full(len(sizes), image), corners[:, :2], sizes, pred["scores"], pred["labels"]]

@@ -2,18 +2,19 @@
 
 import json
 from collections import Counter
-from contextlib import redirect_stdout
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import hotcoco
 import numpy as np
 from mmengine.logging import print_log
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 from dab_mm.data.clip import common_name
 from dab_mm.data.coco_file import CocoFile
 from dab_mm.errors import InputError, some_of
+
+COCO_MAX_DETECTIONS = 100
 
 Figures = dict[str, float]
 
@@ -25,7 +26,8 @@ def score_detections(
     if not truth.anns:
         raise InputError(f"{truth_path}: has no boxes to score against")
     announce_cap(truth, max_detections)
-    return score_records(truth, _read_detections(results_path, truth), max_detections)
+    found = _read_detections(results_path, truth)
+    return figures(evaluated(truth, found, [max_detections], sorted(truth.cats)), truth.classes)
 
 
 def announce_cap(truth: CocoFile, max_detections: int) -> None:
@@ -37,30 +39,38 @@ def announce_cap(truth: CocoFile, max_detections: int) -> None:
     )
 
 
-def score_records(
-    truth: CocoFile, records: list[dict], max_detections: int, categories: list | None = None
-) -> tuple[Figures, dict[str, Figures]]:
+def ranks(ids: Iterable[Any]) -> dict[Any, int]:
+    """Numbers for ids, which may be text. Their order decides between equal scores."""
+    return {id: rank for rank, id in enumerate(sorted(ids, key=lambda id: (type(id) is str, id)))}
+
+
+def evaluated(truth: CocoFile, found: np.ndarray, caps: Sequence[int], categories: list) -> Any:
+    """hotcoco's `COCOeval`, which equals pycocotools'. Each row of `found` is the rank of an image,
+    a box as (x, y, w, h), a score, and an index into `categories`.
+    """
+    images, labels = ranks(truth.imgs), {id: label for label, id in enumerate(categories)}
+    boxes = [box for box in truth.anns.values() if box["category_id"] in labels]
+    true = hotcoco.COCO.from_arrays(
+        images=[dict(id=rank, width=0, height=0) for rank in images.values()],
+        categories=[dict(id=label, name=str(label)) for label in labels.values()],
+        image_ids=np.array([images[box["image_id"]] for box in boxes], int),
+        category_ids=np.array([labels[box["category_id"]] for box in boxes], int),
+        boxes=np.array([box["bbox"] for box in boxes], float).reshape(-1, 4),
+        area=np.array([box["area"] for box in boxes], float),
+        iscrowd=np.array([box["iscrowd"] for box in boxes], int),
+    )
+    scorer = hotcoco.COCOeval(true, true.load_res(found), "bbox")
+    scorer.params.max_dets = list(caps)
+    scorer.evaluate()
+    scorer.accumulate()
+    return scorer
+
+
+def figures(scorer: Any, names: Sequence[str], cap: int = -1) -> tuple[Figures, dict[str, Figures]]:
     """The overall figures and each class's, as fractions. A class without true boxes has none."""
-    detections = [
-        {**record, "id": id, "area": record["bbox"][2] * record["bbox"][3]}
-        for id, record in enumerate(records, 1)
-    ]
-    results = COCO()
-    results.dataset = {**truth.dataset, "annotations": detections}
-    with redirect_stdout(None):
-        results.createIndex()
-        scorer = COCOeval(truth, results, "bbox")
-        scorer.params.maxDets = [max_detections]
-        scorer.params.catIds = categories or scorer.params.catIds
-        scorer.evaluate()
-        scorer.accumulate()
-    precision = scorer.eval["precision"][..., 0]  # [IoU, recall, class, size]
-    by_class = {
-        truth.cats[category]["name"]: figures
-        for index, category in enumerate(scorer.params.catIds)
-        if (figures := _figures(precision[:, :, index]))
-    }
-    return _figures(precision), by_class
+    precision = scorer.eval["precision"][..., cap]  # [IoU, recall, class, size]
+    by_class = {name: _figures(precision[:, :, label]) for label, name in enumerate(names)}
+    return _figures(precision), {name: found for name, found in by_class.items() if found}
 
 
 def _figures(precision: np.ndarray) -> Figures:
@@ -69,8 +79,8 @@ def _figures(precision: np.ndarray) -> Figures:
     return {name: float(x[x >= 0].mean()) for name, x in parts.items() if (x >= 0).any()}
 
 
-def _read_detections(path: Path, truth: CocoFile) -> list[dict]:
-    """With the truth's ids. A whole COCO file is joined to it by names, a plain list by ids."""
+def _read_detections(path: Path, truth: CocoFile) -> np.ndarray:
+    """As rows. A whole COCO file is joined to the truth by names, a plain list by ids."""
     try:
         contents = json.loads(path.read_bytes())
         records = _joined(contents, path, truth) if isinstance(contents, dict) else contents
@@ -89,8 +99,12 @@ def _read_detections(path: Path, truth: CocoFile) -> list[dict]:
             raise InputError(f"{path}: has {kind} that {truth.path} lacks: {some_of(ids)}")
     if len(faulty := np.flatnonzero(~np.isfinite(numbers).all(1))):
         raise InputError(f"{path}: has numbers that are not finite in record {some_of(faulty + 1)}")
-    rows = zip(records, numbers.tolist(), strict=True)
-    return [{**record, "bbox": row[:4], "score": row[4]} for record, row in rows]
+    images, labels = ranks(truth.imgs), ranks(truth.cats)
+    return np.c_[
+        [images[record["image_id"]] for record in records],
+        numbers,
+        [labels[record["category_id"]] for record in records],
+    ]
 
 
 def _joined(contents: dict[str, Any], path: Path, truth: CocoFile) -> list[dict]:

@@ -7,18 +7,19 @@ from torch import Tensor, nn
 
 from dab_mm.ops.gather import gather
 from dab_mm.ops.linear import linear
+from dab_mm.ops.transfer import upload
 
 
 def window(cells: Tensor, steps: range = range(-1, 2)) -> Tensor:
     """[..., 2] to the square of cells around each, row by row: by default [..., 9, 2]."""
-    return cells[..., None, :] + cells.new_tensor([(x, y) for y in steps for x in steps])
+    return cells[..., None, :] + upload([(x, y) for y in steps for x in steps], cells)
 
 
 def patches(features: Tensor, images: Tensor | int, cells: Tensor) -> Tensor:
     """What a 3x3 convolution of `features` [B, D, H, W] sees at `cells` [N, 2]: [N, 9, D]."""
     x, y = window(cells).unbind(-1)
     inside_x, inside_y = x.clamp(0, features.shape[3] - 1), y.clamp(0, features.shape[2] - 1)
-    image = torch.as_tensor(images, device=cells.device)[..., None]
+    image = images[:, None] if isinstance(images, Tensor) else images
     values = features.permute(0, 2, 3, 1)[image, inside_y, inside_x]
     return values.mul_(((x == inside_x) & (y == inside_y))[..., None])
 
@@ -66,7 +67,7 @@ class LazyMap:
         steps = [(old - 1) / max(new - 1, 1) for old, new in zip(self.size, size, strict=True)]
 
         def compute(cells: Tensor) -> Tensor:
-            points = cells * torch.tensor(steps[::-1], device=cells.device)
+            points = cells * upload(steps[::-1], cells, torch.float32)
             value = self.around(points).flatten(2).transpose(1, 2)[:, :, None]
             points = points.view(1, -1, 1, 1, 1, 2)
             weights = torch.ones_like(points[..., 0])

@@ -8,17 +8,9 @@ from torch.autograd.function import once_differentiable
 from torch.nn.modules.utils import _pair
 
 from dab_mm.compat import mmcv_cuda
-from dab_mm.ops import gather_kernel
-from dab_mm.ops.gather import (
-    Backend,
-    Sizes,
-    as_sizes,
-    at_least_float32,
-    choose_backend,
-    defused,
-    gather,
-    level_table,
-)
+from dab_mm.ops import gather_numba
+from dab_mm.ops.backends import Backend, choose_backend
+from dab_mm.ops.gather import Sizes, as_sizes, at_least_float32, defused, gather, level_table
 from dab_mm.ops.linear import linear, weight_gradient
 
 Pair = int | tuple[int, ...]
@@ -104,7 +96,7 @@ def convolve_at(
     matrix = weight.permute(0, 2, 3, 1).flatten(1)
     if choose_backend(input, points) is Backend.NUMBA:
         value, points, mask = (tensor.float().contiguous() for tensor in (value, points, mask))
-        output = _ConvInParts.apply(value, level_table(sizes, input.device), points, mask, matrix)
+        output = _ConvInParts.apply(value, level_table(sizes, input), points, mask, matrix)
         return output if bias is None else output + bias
     samples = gather(value, sizes, points.flatten(1, 2), mask.flatten(1, 2), normalised=False)
     return linear(samples.unflatten(1, (outputs, taps)).flatten(2), matrix, bias)
@@ -128,7 +120,7 @@ class _ConvInParts(torch.autograd.Function):
         output = value.new_empty((*mask.shape[:2], len(matrix)))
         for part in _parts(mask, matrix):
             where = points[part].flatten(0, 1)[None], mask[part].flatten(0, 1)[None]
-            samples = gather_kernel.gather(value[part[0], None], levels, *where, False)
+            samples = gather_numba.gather(value[part[0], None], levels, *where, False)
             output[part] = linear(samples.view(-1, matrix.shape[1]), matrix)
         return output
 
@@ -142,10 +134,10 @@ class _ConvInParts(torch.autograd.Function):
         for part in _parts(mask, matrix):
             where = points[part].flatten(0, 1)[None], mask[part].flatten(0, 1)[None]
             arguments = value[part[0], None], levels, *where, False
-            samples = gather_kernel.gather(*arguments)
+            samples = gather_numba.gather(*arguments)
             grad_matrix += weight_gradient(grad[part], samples.view(-1, matrix.shape[1]))
             grad_samples = linear(grad[part], matrix.T).float().view_as(samples)
-            of_points, of_mask = gather_kernel.gather_backward(
+            of_points, of_mask = gather_numba.gather_backward(
                 *arguments, grad_samples, grad_value[part[0], None]
             )
             grad_points[part] = of_points.view_as(points[part])

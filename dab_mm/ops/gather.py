@@ -1,54 +1,22 @@
-"""The weighted bilinear gather on which both deformable operators rest, and its back ends."""
+"""The weighted bilinear gather on which both deformable operators rest."""
 
 from collections.abc import Sequence
-from enum import Enum
-from functools import cache
+from importlib import import_module
 from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from mmengine.logging import print_log
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dab_mm.compat import mmcv_cuda
-from dab_mm.compat.torch_modes import is_recording_graph
-from dab_mm.ops import gather_kernel
+from dab_mm.ops.backends import Backend, choose_backend
+from dab_mm.ops.transfer import upload
 
 Sizes = Sequence[Sequence[int]]  # each level's height and width
 
 _FAR_OUTSIDE = 1e6  # beyond any map, and still a valid 32-bit index
-
-
-class Backend(Enum):
-    NUMBA = "dab-mm's CPU kernel"
-    MMCV = "mmcv's CUDA operators"
-    PYTORCH = "plain PyTorch"
-
-
-def choose_backend(x: Tensor, *others: Tensor) -> Backend:
-    if is_recording_graph() or not all(tensor.numel() for tensor in (x, *others)):
-        return Backend.PYTORCH
-    if x.is_cuda and mmcv_cuda.has_cuda_operators():
-        return _announced(Backend.MMCV)
-    return _announced(Backend.NUMBA if x.is_cpu and x.dtype != torch.float64 else Backend.PYTORCH)
-
-
-@cache
-def _announced(backend: Backend) -> Backend:
-    print_log(f"The deformable operators run on {backend.value}", "current")
-    return backend
-
-
-def describe_backends() -> str:
-    on_gpu = Backend.MMCV if mmcv_cuda.has_cuda_operators() else Backend.PYTORCH
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "none is present"
-    cpu = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-    return (
-        f"Deformable operators on the CPU ({cpu}): {Backend.NUMBA.value}\n"
-        f"Deformable operators on a GPU ({gpu}): {on_gpu.value}"
-    )
 
 
 def at_least_float32(x: Tensor) -> Tensor:
@@ -65,10 +33,10 @@ def widths_and_heights(sizes: Sizes, like: Tensor) -> Tensor:
     return torch.stack(sides).view(-1, 2)
 
 
-def level_table(sizes: Sizes, device: torch.device) -> Tensor:
+def level_table(sizes: Sizes, like: Tensor) -> Tensor:
     starts = accumulate((height * width for height, width in sizes), initial=0)
     rows = [(*size, start) for size, start in zip(sizes, starts, strict=False)]
-    return torch.tensor(rows, device=device)
+    return upload(rows, like, torch.long)
 
 
 def gather(
@@ -87,16 +55,17 @@ def gather(
         raise ValueError(f"value, points and weights of shapes {shapes} don't fit levels {sizes}")
 
     backend = choose_backend(value, points)
+    if backend in (Backend.NUMBA, Backend.TRITON):
+        kernel = import_module(f"dab_mm.ops.gather_{backend.name.lower()}")
+        value = value.float() if backend is Backend.NUMBA else value
+        value, points, weights = (t.contiguous() for t in (value, points.float(), weights.float()))
+        return _Gather.apply(kernel, value, level_table(sizes, value), points, weights, normalised)
     value, points, weights = map(at_least_float32, (value, points, weights))
-    if backend is Backend.NUMBA:
-        value, points, weights = (t.float().contiguous() for t in (value, points, weights))
-        return _Gather.apply(value, level_table(sizes, value.device), points, weights, normalised)
     points, weights = defused(points, weights, axis=-1)
     if not normalised:
         points = (points + 0.5) / widths_and_heights(sizes, points)[:, None]
     if backend is Backend.MMCV:
-        levels = level_table(sizes, value.device)
-        joined = mmcv_cuda.deformable_attention(value, levels, points, weights)
+        joined = mmcv_cuda.deformable_attention(value, level_table(sizes, value), points, weights)
         return joined.unflatten(-1, value.shape[2:])
     return _gather_by_grid_sample(value, sizes, points, weights)
 
@@ -122,18 +91,24 @@ def _gather_by_grid_sample(value: Tensor, sizes: Sizes, points: Tensor, weights:
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, value: Tensor, levels: Tensor, points: Tensor, weights: Tensor, normalised: bool
+        ctx: Any,
+        kernel: Any,
+        value: Tensor,
+        levels: Tensor,
+        points: Tensor,
+        weights: Tensor,
+        normalised: bool,
     ) -> Tensor:
         ctx.save_for_backward(value, levels, points, weights)
-        ctx.normalised = normalised
-        return gather_kernel.gather(value, levels, points, weights, normalised)
+        ctx.kernel, ctx.normalised = kernel, normalised
+        return kernel.gather(value, levels, points, weights, normalised)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         value, levels, points, weights = ctx.saved_tensors
-        grad_value = torch.zeros_like(value)
-        grad_points, grad_weights = gather_kernel.gather_backward(
+        grad_value = torch.zeros_like(value, dtype=torch.float32)
+        grad_points, grad_weights = ctx.kernel.gather_backward(
             value, levels, points, weights, ctx.normalised, grad.contiguous(), grad_value
         )
-        return grad_value, None, grad_points, grad_weights, None
+        return None, grad_value, None, grad_points, grad_weights, None

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from dab_mm.layers.cells import LazyMap, convolve_patches, patches
 from dab_mm.ops.linear import linear
+from dab_mm.ops.transfer import upload
 from dab_mm.registry import MODELS
 from dab_mm.tracking.targets import STRIDE, Targets
 
@@ -118,7 +119,7 @@ class TransCenterHead(nn.Module):
         errors["displacement"] = errors["displacement"] * objects.was_seen[:, None]
         pred_boxes, gt_boxes = _boxes(objects.cells, pred), _boxes(objects.cells, objects._asdict())
         heights = ((pred_boxes[:, 3:] + gt_boxes[:, 3:]) / 2).detach().clamp(min=1)
-        map_size = heights.new_tensor(scores.shape[:1:-1]).expand(len(heights), 2)
+        map_size = upload(scores.shape[:1:-1], heights).expand(len(heights), 2)
         errors["box"] = (pred_boxes - gt_boxes).abs() / torch.cat([map_size, heights, heights], 1)
         corners = map(bbox_cxcywh_to_xyxy, (pred_boxes, gt_boxes))
         errors["giou"] = 1 - bbox_overlaps(*corners, mode="giou", is_aligned=True)

@@ -10,6 +10,8 @@ from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from dab_mm.ops.transfer import upload
+
 STRIDE = 4
 
 Size = tuple[int, int]  # of the heatmap: height, width
@@ -108,7 +110,7 @@ def draw_peaks(
     reach = int(radii.max()) // step + 1
     cells = centres[..., None] // step + torch.arange(-reach, reach + 1, device=centres.device)
     distances = cells * step - centres[..., None]  # [N, 2, window]
-    limits = cells.new_tensor([[shape[2]], [shape[1]]])
+    limits = upload([[shape[2]], [shape[1]]], cells)
     inside = (distances.abs() <= radii) & (cells >= 0) & (cells < limits)
     along_x, along_y = (inside * (-18 * (distances / (2 * radii + 1)) ** 2).exp()).unbind(1)
     x, y = (cells * inside).unbind(1)
@@ -123,7 +125,7 @@ def _in_pixels(size: Size) -> Size:
 
 def _clipped(boxes: Tensor, size: Size) -> tuple[Tensor, Tensor]:
     """The centres and extents of `boxes` clipped to a map of `size`, in the same unit."""
-    corners = boxes.unflatten(1, (2, 2)).clamp(min=0).minimum(boxes.new_tensor(size[::-1]))
+    corners = boxes.unflatten(1, (2, 2)).clamp(min=0).minimum(upload(size[::-1], boxes))
     return corners.mean(1), corners[:, 1] - corners[:, 0]
 
 

@@ -13,6 +13,7 @@ from dab_mm.errors import not_finite
 from dab_mm.layers import PyramidTokens
 from dab_mm.layers.network import Network, xavier_matrices
 from dab_mm.layers.tokens import as_maps, content_box, padding_mask
+from dab_mm.ops.transfer import upload
 from dab_mm.registry import MODELS, PartConfig, build_part
 from dab_mm.tracking.clips import ClipClock
 from dab_mm.tracking.head import Features
@@ -156,8 +157,8 @@ class TransCenter(Network, BaseMOTModel):
         return data_samples
 
     def _track(self, image: Tensor, frame: DetDataSample) -> None:
-        scale = image.new_tensor([*frame.scale_factor] * 2)
-        origin = image.new_tensor([*content_box(frame)[:2]] * 2)
+        scale = upload([*frame.scale_factor] * 2, image)
+        origin = upload([*content_box(frame)[:2]] * 2, image)
         with self.in_precision(image):
             memory = self.encode(image, padding_mask(image, [frame]))
             if not self._clock.advance(frame) or self._past is None:

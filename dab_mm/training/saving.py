@@ -1,5 +1,6 @@
 """Saving checkpoints so that a kill or a full disk never costs the last whole one."""
 
+import os
 import shutil
 from collections.abc import Callable
 from functools import partial
@@ -51,6 +52,19 @@ class CheckpointHook(hooks.CheckpointHook):
             for old in expired:
                 old.unlink(missing_ok=True)
 
+    def _save_best_checkpoint(self, runner: Runner, metrics: dict) -> None:
+        if not self.save_best:
+            return
+        outdone: list[str] = []
+        self.file_backend.remove = outdone.append  # mmengine would delete them first
+        try:
+            super()._save_best_checkpoint(runner, metrics)
+        finally:
+            del self.file_backend.remove
+        best = getattr(self, "best_ckpt_path_dict", {}).values() or [self.best_ckpt_path]
+        for path in set(outdone) - set(best):
+            Path(path).unlink()
+
 
 @master_only
 def _save_whole(
@@ -60,3 +74,5 @@ def _save_whole(
         raise FloatingPointError(f"the weights are not finite, so {filename} was not saved")
     with drafted(Path(out_dir, filename)) as draft:
         save(runner, str(draft.parent), draft.name, **settings)
+        with draft.open("ab") as file:  # on the disk, before an older one is deleted
+            os.fsync(file)
