@@ -33,9 +33,9 @@ model = dict(
     ),
     bbox_head=dict(
         embed_dims=width,
-        loss_cls=dict(_delete_=True, type="QualityFocalLoss", beta=2.0, loss_weight=1.0),
+        loss_cls=dict(_delete_=True, type="QualityFocalLoss", beta=2.0, loss_weight=3.0),
     ),
-    test_cfg=dict(max_per_img=100),
+    test_cfg=dict(max_per_img=100, nms_iou=0.7),  # so short a training leaves some duplicates
 )
 del width, attention, deformable, ffn
 

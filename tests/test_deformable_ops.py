@@ -33,12 +33,13 @@ def attention_inputs(sizes=((5, 4), (2, 3)), batch=2, queries=6, heads=2, channe
 
 
 def conv_inputs(batch=2, size=(5, 6), out_size=(5, 6), kernel=(3, 3), groups=1, deform_groups=1):
+    """The channels of 1 or 3 `deform_groups` fill the CPU kernel's vectors; those of 2 don't."""
     taps = deform_groups * kernel[0] * kernel[1]
     return (
-        torch.randn(batch, 12, *size),
+        torch.randn(batch, 48, *size) / 2,
         torch.randn(batch, 2 * taps, *out_size) * 2,
         torch.rand(batch, taps, *out_size),
-        torch.randn(6, 12 // groups, *kernel),
+        torch.randn(6, 48 // groups, *kernel),
         torch.randn(6),
     )
 
@@ -91,7 +92,7 @@ def test_conv_equals_torchvision(dtype, kernel, stride, padding, dilation, group
 
 
 def test_conv_in_several_parts_exactly_on_cells_and_borders(monkeypatch):
-    monkeypatch.setattr(deformable, "_SAMPLES_AT_ONCE", 800)
+    monkeypatch.setattr(deformable, "_SAMPLES_AT_ONCE", 3200)
     input, offset, *rest = conv_inputs(batch=1)
     tensors = input, offset.round(), *rest
     assert_same(modulated_deform_conv2d, torchvision_conv, tensors, torch.float32, 1, 1)

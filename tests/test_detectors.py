@@ -110,6 +110,15 @@ def test_padded_tokens_change_nothing(height, width, seed):
     assert_close(model(features, padded), model(features[..., :height, :width]), atol=1e-4, rtol=0)
 
 
+def test_nms_drops_only_the_worse_duplicates_of_a_class():
+    head = small_model(**{"test_cfg.nms_iou": 0.7, "test_cfg.max_per_img": 4}).bbox_head
+    boxes = torch.tensor([[0.5, 0.5, 0.4, 0.4], [0.5, 0.5, 0.4, 0.38], [0.5, 0.5, 0.4, 0.2]])
+    logits = torch.tensor([[3.0, -9, -9], [4, 2, -9], [1, -9, -9]])
+    samples = padded_batch([(100, 100)], [0])["data_samples"]
+    (found,) = head.predict_by_feat(logits[None, None], boxes[None, None], samples, False)
+    assert found.scores.logit().round().tolist() == [4, 2, 1]
+
+
 @pytest.mark.parametrize("name", ["dab_detr_r50", "detr_r50"])
 def test_fewer_candidates_than_max_per_img(name):
     settings = {"num_queries": 10, "bbox_head.num_classes": 1, "test_cfg.max_per_img": 300}

@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dab_mm.ops import winograd
 from dab_mm.ops.attention import attend
 from dab_mm.ops.convolution import Geometry, fused_conv
 from dab_mm.ops.linear import linear
+from dab_mm.ops.memory import LARGE
 from dab_mm.ops.onednn import fast_dtype
 
 needs_onednn = pytest.mark.skipif(not fast_dtype(torch.zeros(1)), reason="needs an x86 CPU")
@@ -74,6 +76,43 @@ def test_convolution(size, kernel, stride, dilation, groups, relu, with_shortcut
     x = x.contiguous(memory_format=torch.channels_last)
     shortcuts = [torch.randn_like(plain(x, weight, bias))] if with_shortcut else []
     assert_same_function(fast, plain, x, weight, bias, *shortcuts)
+
+
+@needs_onednn
+@given(
+    size=st.tuples(st.integers(1, 3), st.integers(16, 45), st.integers(16, 45)),
+    channels=st.tuples(*[st.sampled_from([64, 128])] * 2),
+    threads=st.sampled_from([1, 2, 3]),
+)
+def test_winograd_convolution(size, channels, threads):
+    x = torch.randn(size[0], channels[1], *size[1:]).contiguous(memory_format=torch.channels_last)
+    weight, bias = torch.randn(*channels, 3, 3), torch.randn(channels[0])
+    fast = partial(fused_conv, geometry=Geometry(*[(1, 1)] * 3, 1), shortcut=None)
+    assert winograd.pays(x, weight)
+    with patch("torch.get_num_threads", lambda: threads):
+        assert_same_function(
+            partial(fast, relu=False), partial(F.conv2d, padding=1), x, weight, bias
+        )
+    x[0, 0, 0, 0] = torch.nan
+    plain = fast(x, weight, bias, relu=False)
+    assert plain[0, :, :2, :2].isnan().all()
+    torch.testing.assert_close(fast(x, weight, bias, relu=True), plain.relu(), equal_nan=True)
+
+
+@needs_onednn
+@pytest.mark.parametrize("with_shortcut", [False, True])
+def test_results_so_large_that_they_are_made_in_parts(with_shortcut):
+    x = torch.randn(2, 8, 131, 127).contiguous(memory_format=torch.channels_last)
+    tensors = [x, torch.randn(160, 8, 1, 1), torch.randn(160)]
+    tensors += [torch.randn_like(F.conv2d(*tensors))] * with_shortcut
+    assert F.conv2d(*tensors[:3]).nbytes > LARGE
+
+    def fast(x, weight, bias, shortcut=None):
+        return fused_conv(x, weight, bias, Geometry((0, 0), (1, 1), (1, 1), 1), False, shortcut)
+
+    assert_same_function(fast, lambda *t: sum(t[3:], F.conv2d(*t[:3])), *tensors)
+    with patch("dab_mm.ops.linear._ONEDNN_IS_FASTER", True):
+        assert_same_function(linear, F.linear, x.movedim(1, 3), tensors[1].flatten(1), tensors[2])
 
 
 @given(

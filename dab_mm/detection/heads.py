@@ -13,6 +13,7 @@ from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
+from torchvision.ops import batched_nms
 
 from dab_mm.detection.loss import SetLoss
 from dab_mm.errors import not_finite
@@ -31,6 +32,8 @@ class SetHead(nn.Module):
         aux_loss: Train every decoder layer's predictions, not only the last one's.
         sync_cls_avg_factor: Divide the class loss by the number of boxes averaged across
             processes, as the box losses are, rather than by this process's own.
+        test_cfg: `max_per_img` detections are reported. With `nms_iou`, which the papers don't
+            use, those that overlap a better one of their class by more than that are dropped.
     """
 
     def __init__(
@@ -76,7 +79,7 @@ class SetHead(nn.Module):
     def predict_by_feat(
         self, logits: Tensor, boxes: Tensor, samples: list[DetDataSample], rescale: bool
     ) -> list[InstanceData]:
-        """The last layer's best detections, as corners in pixels. There is no NMS."""
+        """The last layer's best detections, as corners in pixels."""
         if not (logits[-1].isfinite().all() & boxes[-1].isfinite().all()):
             raise not_finite(samples)
         scores, labels, queries = self._best(logits[-1].float())
@@ -87,9 +90,10 @@ class SetHead(nn.Module):
             bboxes = corners[image] * upload([*sample.img_shape[1::-1]] * 2, corners)
             if rescale:
                 bboxes = bboxes / upload([*sample.scale_factor] * 2, corners)
-            detections.append(
-                InstanceData(bboxes=bboxes, scores=scores[image], labels=labels[image])
-            )
+            found = InstanceData(bboxes=bboxes, scores=scores[image], labels=labels[image])
+            if iou := self.test_cfg.get("nms_iou"):
+                found = found[batched_nms(bboxes, found.scores, found.labels, iou)]
+            detections.append(found)
         return detections
 
     def _best(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,6 +11,7 @@ from dab_mm.layers.deformable_attention import MultiScaleDeformableAttention
 from dab_mm.layers.encoder import build_norm
 from dab_mm.layers.tokens import PyramidTokens
 from dab_mm.ops.gather import Sizes
+from dab_mm.ops.memory import in_parts
 from dab_mm.ops.onednn import fast_dtype
 from dab_mm.registry import MODELS, PartConfig, build_part
 
@@ -46,8 +47,7 @@ class DeformableLayer(nn.Module):
         if torch.is_grad_enabled() or not fast_dtype(content) or not content.numel():
             return update(content, position, reference)
         parts = math.ceil(content.numel() / _NUMBERS_AT_ONCE)
-        rows = (tensor.chunk(parts, 1) for tensor in (content, position, reference))
-        return torch.cat(list(map(update, *rows)), 1)
+        return in_parts(update, (content, position, reference), parts, axis=1)
 
     def _update(
         self, values: Tensor, sizes: Sizes, content: Tensor, position: Tensor, reference: Tensor

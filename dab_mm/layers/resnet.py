@@ -110,5 +110,4 @@ def _folded_conv(
     weight = conv.weight * scale[:, None, None, None]
     weight = weight.to(x.dtype, memory_format=torch.channels_last)
     bias = (norm.bias - norm.running_mean * scale).to(x.dtype)
-    geometry = Geometry(conv.padding, conv.stride, conv.dilation, conv.groups)
-    return fused_conv(x, weight, bias, geometry, relu, shortcut)
+    return fused_conv(x, weight, bias, Geometry.of(conv), relu, shortcut)

@@ -1,8 +1,5 @@
 """Multi-head attention on projected queries, keys and values."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -29,13 +26,15 @@ def attend(
     heads joined, [B, Q, heads * V].
     """
     # In training the fused kernel is nearly as fast, and stores no scores.
-    on_onednn = fast_dtype(query) == torch.float32 and not needs_grad(query, key, value)
-    by_head = on_onednn and query.shape[1] * key.shape[1] in _ONEDNN_SCORES
-    kernel: Callable = _attend_by_head
-    if not by_head or blocked is not None:
-        kernel = partial(_attend_fused, blocked=blocked)
+    on_onednn = fast_dtype(query) is not None and not needs_grad(query, key, value)
+    by_head = on_onednn and blocked is None and query.shape[1] * key.shape[1] in _ONEDNN_SCORES
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    return kernel(query, key, value, key_padding, dropout).transpose(1, 2).flatten(2)
+    if by_head:
+        with torch.autocast("cpu", enabled=False):  # in bfloat16, the conversions cost more
+            heads = _attend_by_head(query.float(), key.float(), value.float(), key_padding, dropout)
+    else:
+        heads = _attend_fused(query, key, value, key_padding, dropout, blocked)
+    return heads.transpose(1, 2).flatten(2)
 
 
 def _attend_fused(

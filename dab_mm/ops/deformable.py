@@ -12,6 +12,7 @@ from dab_mm.ops import gather_numba
 from dab_mm.ops.backends import Backend, choose_backend
 from dab_mm.ops.gather import Sizes, as_sizes, at_least_float32, defused, gather, level_table
 from dab_mm.ops.linear import linear, weight_gradient
+from dab_mm.ops.memory import in_huge_pages, zeros_like
 
 Pair = int | tuple[int, ...]
 
@@ -94,10 +95,10 @@ def convolve_at(
     value = input.flatten(2).transpose(1, 2).unflatten(2, (groups, input.shape[1] // groups))
     points, mask = points[..., None, None, :], mask[..., None, None]
     matrix = weight.permute(0, 2, 3, 1).flatten(1)
-    if choose_backend(input, points) is Backend.NUMBA:
-        value, points, mask = (tensor.float().contiguous() for tensor in (value, points, mask))
-        output = _ConvInParts.apply(value, level_table(sizes, input), points, mask, matrix)
-        return output if bias is None else output + bias
+    if choose_backend(input, points) is Backend.NUMBA and value.shape[3] % gather_numba.LANES == 0:
+        where = level_table(sizes, input), points.float().contiguous(), mask.float().contiguous()
+        output = _ConvInParts.apply(gather_numba.readable(value), *where, matrix)
+        return output if bias is None else output.add_(bias)
     samples = gather(value, sizes, points.flatten(1, 2), mask.flatten(1, 2), normalised=False)
     return linear(samples.unflatten(1, (outputs, taps)).flatten(2), matrix, bias)
 
@@ -117,7 +118,7 @@ class _ConvInParts(torch.autograd.Function):
         ctx: Any, value: Tensor, levels: Tensor, points: Tensor, mask: Tensor, matrix: Tensor
     ) -> Tensor:
         ctx.save_for_backward(value, levels, points, mask, matrix)
-        output = value.new_empty((*mask.shape[:2], len(matrix)))
+        output = in_huge_pages(mask.new_empty((*mask.shape[:2], len(matrix))))
         for part in _parts(mask, matrix):
             where = points[part].flatten(0, 1)[None], mask[part].flatten(0, 1)[None]
             samples = gather_numba.gather(value[part[0], None], levels, *where, False)
@@ -128,7 +129,7 @@ class _ConvInParts(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         value, levels, points, mask, matrix = ctx.saved_tensors
-        grads = map(torch.zeros_like, (value, points, mask, matrix))
+        grads = (zeros_like(tensor, torch.float32) for tensor in (value, points, mask, matrix))
         grad_value, grad_points, grad_mask, grad_matrix = grads
         grad = grad.contiguous()
         for part in _parts(mask, matrix):

@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from dab_mm.compat import mmcv_cuda
 from dab_mm.ops.backends import Backend, choose_backend
+from dab_mm.ops.memory import zeros_like
 from dab_mm.ops.transfer import upload
 
 Sizes = Sequence[Sequence[int]]  # each level's height and width
@@ -56,10 +57,11 @@ def gather(
 
     backend = choose_backend(value, points)
     if backend in (Backend.NUMBA, Backend.TRITON):
-        kernel = import_module(f"dab_mm.ops.gather_{backend.name.lower()}")
-        value = value.float() if backend is Backend.NUMBA else value
-        value, points, weights = (t.contiguous() for t in (value, points.float(), weights.float()))
-        return _Gather.apply(kernel, value, level_table(sizes, value), points, weights, normalised)
+        kernel: Any = import_module(f"dab_mm.ops.gather_{backend.name.lower()}")
+        where = level_table(sizes, value), points.float().contiguous(), weights.float().contiguous()
+        return _Gather.apply(kernel, kernel.readable(value), *where, normalised)[
+            ..., : value.shape[3]
+        ]
     value, points, weights = map(at_least_float32, (value, points, weights))
     points, weights = defused(points, weights, axis=-1)
     if not normalised:
@@ -107,7 +109,7 @@ class _Gather(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         value, levels, points, weights = ctx.saved_tensors
-        grad_value = torch.zeros_like(value, dtype=torch.float32)
+        grad_value = zeros_like(value, torch.float32)
         grad_points, grad_weights = ctx.kernel.gather_backward(
             value, levels, points, weights, ctx.normalised, grad.contiguous(), grad_value
         )

@@ -15,6 +15,10 @@ from torch import Tensor
 _NUMBERS_IN_A_BLOCK = 1024
 
 
+def readable(value: Tensor) -> Tensor:
+    return value.contiguous()
+
+
 def gather(
     value: Tensor, levels: Tensor, points: Tensor, weights: Tensor, normalised: bool
 ) -> Tensor:

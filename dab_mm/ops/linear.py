@@ -1,5 +1,6 @@
 """A linear layer on oneDNN. In float32 PyTorch calls MKL, which on AMD leaves AVX-512 unused."""
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -7,12 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from dab_mm.ops.memory import LARGE, in_huge_pages, in_parts
 from dab_mm.ops.onednn import fast_dtype, needs_grad
 
 # Below this many multiplications, oneDNN's cost per call outweighs its speed.
 _SMALLEST_PRODUCT = 2**22
 # With AVX2 alone, MKL is the faster by a sixth.
 _ONEDNN_IS_FASTER = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 2048, 2**22  # large products go in parts that suit the cache
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
@@ -28,16 +31,31 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = F
 
 def weight_gradient(grad_output: Tensor, x: Tensor) -> Tensor:
     """[..., N] and [..., K] to a linear layer's weight gradient [N, K]."""
-    grad_output, x = grad_output.flatten(0, -2).T, x.flatten(0, -2).T
-    # The first factor is copied into transposed order, so let it be the smaller one.
-    return linear(grad_output, x) if len(grad_output) <= len(x) else linear(x, grad_output).T
+    if grad_output.shape[-1] > x.shape[-1]:  # the first factor is copied, so let it be the smaller
+        return weight_gradient(x, grad_output).T
+    rows = (tensor.flatten(0, -2).split(_ROWS_AT_ONCE) for tensor in (grad_output, x))
+    terms = (linear(grads.T, inputs.T) for grads, inputs in zip(*rows, strict=True))
+    return reduce(lambda total, term: total.float().add_(term), terms)
+
+
+def relu_gradient(grad_output: Tensor, y: Tensor) -> Tensor:
+    masked = in_huge_pages(torch.empty_like(y))
+    return torch.ops.aten.threshold_backward(grad_output, y, 0, grad_input=masked)
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
     if not weight.T.is_contiguous():
         weight = weight.contiguous()  # any third layout would get oneDNN's slow reference kernel
     activation = "relu" if relu else "none"
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, activation, [], "")
+
+    def multiply(rows: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, activation, [], "")
+
+    if (size := x.nbytes // x.shape[-1] * len(weight)) < LARGE:
+        return multiply(x)
+    return in_parts(multiply, [x.flatten(0, -2)], size // _BYTES_AT_ONCE, 0).unflatten(
+        0, x.shape[:-1]
+    )
 
 
 class _Linear(torch.autograd.Function):
@@ -52,9 +70,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, y = ctx.saved_tensors
         for_x, for_weight, for_bias, _ = ctx.needs_input_grad
-        if y is not None:
-            grad = torch.ops.aten.threshold_backward(grad, y, 0)
-        grad = grad.contiguous()
+        grad = (grad if y is None else relu_gradient(grad, y)).contiguous()
         return (
             _product(grad, weight.T) if for_x else None,
             weight_gradient(grad, x) if for_weight else None,

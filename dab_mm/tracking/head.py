@@ -13,6 +13,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from dab_mm.layers.cells import LazyMap, convolve_patches, patches
+from dab_mm.ops.convolution import conv_and_relu
 from dab_mm.ops.linear import linear
 from dab_mm.ops.transfer import upload
 from dab_mm.registry import MODELS
@@ -48,7 +49,7 @@ class Branch(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() == 4:
-            y = self.output(self.hidden(x).relu_()).float()
+            y = self.output(conv_and_relu(x, self.hidden)).float()
         else:
             hidden = convolve_patches(x, self.hidden).relu().float()
             with torch.autocast(x.device.type, enabled=False):
