@@ -23,7 +23,6 @@ test-classic: $(CLASSIC)/.installed
 
 benchmark: .venv/.installed-dev
 	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/tracking.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,7 +1,9 @@
-"""TransCenter's inference from stock mmcv, MMDetection and torchvision parts: the baseline.
+"""TransCenter from stock mmcv, MMDetection and torchvision parts: the baseline.
 
-It takes dab-mm's state dict, encodes each frame once and fuses only the last decoder layer.
+It takes dab-mm's weights. To predict, it encodes each frame once and fuses only the last layer.
 """
+
+from collections import Counter
 
 import torch
 import torch.nn.functional as F
@@ -9,11 +11,16 @@ from mmcv.cnn.bricks.transformer import FFN
 from mmcv.ops import MultiScaleDeformableAttention
 from mmdet.models import ChannelMapper, ResNet
 from mmdet.models.layers import DeformableDetrTransformerEncoder, SinePositionalEncoding
+from mmdet.models.losses.gaussian_focal_loss import gaussian_focal_loss
 from torch import Tensor, nn
 from torchvision.ops import DeformConv2d
 
+from dab_mm.tracking.head import LOSS_WEIGHTS
+from dab_mm.tracking.targets import Targets
+
 WIDTH, LAYERS, LEVELS = 256, 6, 4
 ATTENTION = dict(embed_dims=WIDTH, batch_first=True)
+FEEDFORWARD = dict(embed_dims=WIDTH, feedforward_channels=1024, ffn_drop=0.1)
 
 
 def named(**parts: nn.Module) -> nn.ModuleDict:
@@ -24,7 +31,7 @@ def decoder() -> nn.ModuleDict:
     layers = [
         named(
             cross_attn=MultiScaleDeformableAttention(**ATTENTION),
-            ffn=FFN(WIDTH, 1024),
+            ffn=FFN(**FEEDFORWARD),
             norms=nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(2)),
         )
         for _ in range(LAYERS)
@@ -49,13 +56,15 @@ def branch(inputs: int, outputs: int) -> nn.ModuleDict:
 class StockTransCenter(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.backbone = ResNet(50, out_indices=(1, 2, 3))
+        self.backbone = ResNet(50, out_indices=(1, 2, 3), frozen_stages=4)
         norm = dict(type="GN", num_groups=32)
         self.neck = ChannelMapper([512, 1024, 2048], WIDTH, 1, None, norm, None, True, LEVELS)
         self.position = SinePositionalEncoding(WIDTH // 2, normalize=True, offset=-0.5)
         self.level_embed = nn.Parameter(torch.zeros(LEVELS, WIDTH))
-        self.encoder = DeformableDetrTransformerEncoder(LAYERS, dict(self_attn_cfg=ATTENTION))
-        self.detection_queries = named(ffn=FFN(WIDTH, 512), norm=nn.LayerNorm(WIDTH))
+        self.encoder = DeformableDetrTransformerEncoder(
+            LAYERS, dict(self_attn_cfg=ATTENTION, ffn_cfg=FEEDFORWARD)
+        )
+        self.detection_queries = named(ffn=FFN(WIDTH, 512, ffn_drop=0.1), norm=nn.LayerNorm(WIDTH))
         self.tracking_queries = named(linear=nn.Linear(WIDTH, WIDTH))
         self.decoder = named(detection=decoder(), tracking=decoder())
         self.detection_fusion, self.tracking_fusion = fusion(), fusion()
@@ -63,7 +72,7 @@ class StockTransCenter(nn.Module):
         self.bbox_head = named(heatmap=branch(64, 1), box=named(**box), displacement=branch(129, 2))
         self.previous: Tensor | None = None
 
-    def forward(self, image: Tensor, previous_heatmap: Tensor) -> dict[str, Tensor]:
+    def encode(self, image: Tensor) -> tuple[Tensor, dict]:
         maps = self.neck(self.backbone(image))
         sizes = torch.tensor([level.shape[2:] for level in maps])
         counts = sizes.prod(1)
@@ -76,16 +85,19 @@ class StockTransCenter(nn.Module):
         ratios = torch.ones(1, LEVELS, 2)
         memory = self.encoder(tokens, position, None, valid_ratios=ratios, **where)
         where["reference_points"] = self.encoder.get_encoder_reference_points(sizes, ratios, "cpu")
-        previous, self.previous = memory if self.previous is None else self.previous, memory
+        return memory, where
 
-        queries = self.detection_queries.norm(self.detection_queries.ffn(memory))
+    def layers(self, memory: Tensor, previous: Tensor, where: dict) -> list[tuple[Tensor, Tensor]]:
+        queries = self.detection_queries.norm(self.detection_queries.ffn(memory.detach()))
         detected = decode(self.decoder.detection, queries, memory, where)
-        queries = self.tracking_queries.linear(queries).relu()
+        queries = self.tracking_queries.linear(queries.detach()).relu()
         tracked = decode(self.decoder.tracking, queries, previous, where)
-        detection = fuse(self.detection_fusion, detected, sizes)
-        joined = torch.cat(
-            [detection, fuse(self.tracking_fusion, tracked, sizes), previous_heatmap], 1
-        )
+        return list(zip(detected, tracked, strict=True))
+
+    def maps(self, layer: tuple, where: dict, previous_heatmap: Tensor) -> dict[str, Tensor]:
+        detection = fuse(self.detection_fusion, layer[0], where["spatial_shapes"])
+        tracking = fuse(self.tracking_fusion, layer[1], where["spatial_shapes"])
+        joined = torch.cat([detection.detach(), tracking, previous_heatmap], 1)
         heads = {**self.bbox_head.box, "heatmap": self.bbox_head.heatmap}
         inputs = dict.fromkeys(heads, detection) | {"displacement": joined}
         heads["displacement"] = self.bbox_head.displacement
@@ -93,13 +105,34 @@ class StockTransCenter(nn.Module):
             name: head.output(head.hidden(inputs[name]).relu_()) for name, head in heads.items()
         }
 
+    def forward(self, image: Tensor, previous_heatmap: Tensor) -> dict[str, Tensor]:
+        memory, where = self.encode(image)
+        previous, self.previous = memory if self.previous is None else self.previous, memory
+        return self.maps(self.layers(memory, previous, where)[-1], where, previous_heatmap)
 
-def decode(decoder: nn.ModuleDict, queries: Tensor, memory: Tensor, where: dict) -> Tensor:
-    x = queries
+    def loss(self, image: Tensor, previous_image: Tensor, targets: Targets) -> dict[str, Tensor]:
+        """For a frame whose objects were all seen before."""
+        memory, where = self.encode(image)
+        with torch.no_grad():
+            previous, _ = self.encode(previous_image)
+        objects, sums = targets.objects, Counter()
+        for layer in self.layers(memory, previous, where):
+            maps = self.maps(layer, where, targets.previous_heatmap)
+            scores = maps.pop("heatmap").sigmoid().clamp(1e-4, 1 - 1e-4)
+            sums["heatmap"] += gaussian_focal_loss(scores, targets.heatmap, reduction="sum")
+            for name, values in maps.items():
+                found = values[0, :, objects.cells[:, 1], objects.cells[:, 0]].T
+                found = found.relu() if name in ("subcell_offset", "size") else found
+                sums[name] += (found - getattr(objects, name)).abs().sum() / 2
+        return {f"loss_{k}": LOSS_WEIGHTS[k] * x / len(objects.cells) for k, x in sums.items()}
+
+
+def decode(decoder: nn.ModuleDict, queries: Tensor, memory: Tensor, where: dict) -> list[Tensor]:
+    x, outputs = queries, []
     for layer in decoder.layers:
         x = layer.norms[0](layer.cross_attn(x, value=memory, query_pos=queries, **where))
-        x = layer.norms[1](layer.ffn(x))
-    return x
+        outputs.append(x := layer.norms[1](layer.ffn(x)))
+    return outputs
 
 
 def fuse(fusion: nn.ModuleDict, tokens: Tensor, sizes: Tensor) -> Tensor:

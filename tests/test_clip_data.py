@@ -73,8 +73,8 @@ def test_text_as_people_save_it(text, tmp_path):
     "text, cause",
     [
         ("1,1,2,3\n", "a row needs"),
-        (CLEAN + "4,1,2,3\n", "number of columns"),
-        (CLEAN + "4,1,,3,4,5,1,1,1\n", "could not convert"),
+        (CLEAN + "4,1,2,3\n", "line 4: the number of columns"),
+        ("\n" + CLEAN + "4,1,,3,4,5,1,1,1\n" + CLEAN, "line 5: could not convert"),
         (CLEAN + "4,1,nan,3,4,5,1,1,1\n", "finite: row 4"),
         (CLEAN + "1.5,1,2,3,4,5,1,1,1\n", "whole numbers"),
         (CLEAN + CLEAN, "id 0 in frame 1"),
@@ -142,8 +142,9 @@ def test_folders_as_people_keep_them(images, first, tmp_path):
     (tmp_path / ".DS_Store").touch()
     assert ids_of(dataset(tmp_path)) == [[0, 4], [], [0]]
     assert read_sequence(folder).images[0] == str(folder / images.format(first))
-    (folder / "seqinfo.ini").write_text("\ufeff" + SETTINGS)
-    assert read_sequence(folder).frame_rate == 12.5
+    for settings in ("\ufeff" + SETTINGS, SETTINGS.replace("12.5", '"12.5"')):
+        (folder / "seqinfo.ini").write_text(settings)
+        assert read_sequence(folder).frame_rate == 12.5
 
 
 def test_mot17s_copies_are_one_clip_unless_their_detections_are_used(tmp_path):

@@ -104,6 +104,17 @@ def test_empty_box_and_byte_order_mark(tmp_path):
     assert scores(written(tmp_path, contents, "utf-8-sig"))["coco/bbox_mAP"] == 1
 
 
+def test_numbers_as_text_and_accents_as_macos_stores_them(tmp_path):
+    contents = coco(dict(a=1, b=2))
+    contents["categories"][0]["name"] = "e\u0301"
+    contents["images"][0].update(width="100", height="100.0")
+    contents["annotations"][0].update(bbox=["0", "0", "20.5", "20"], iscrowd="0", area=None)
+    file = CocoFile(written(tmp_path, contents))
+    assert file.get_cat_ids(["b", "\u00e9"]) == [2, 1]
+    assert [file.imgs[1][side] for side in ("width", "height")] == [100, 100]
+    assert [file.anns[1][key] for key in ("bbox", "iscrowd", "area")] == [[0, 0, 20.5, 20], 0, 410]
+
+
 def test_misspelled_class_is_named(tmp_path):
     path = written(tmp_path, coco(dict(a=1, b=2)))
     with pytest.raises(InputError, match="has no class bb"):
@@ -124,6 +135,7 @@ def test_unused_parent_category_is_no_class(parent, tmp_path):
     [
         (lambda file: file.pop("images"), "'images' is missing"),
         (lambda file: file["images"][0].pop("width"), "width or height: 1"),
+        (lambda file: file["images"][0].update(width="n/a"), "width or height: 1"),
         (lambda file: file["annotations"][0].update(bbox=[1, 2]), "not a COCO annotation file"),
         (lambda file: file["annotations"][0].update(image_id=8), "images that it doesn't list: 8"),
         (lambda file: file["categories"].pop(), "categories that it doesn't list: 2"),

@@ -3,30 +3,60 @@
 import re
 import shlex
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, small_config
 
+import dab_mm.apis.models  # noqa: F401  (before `read_config` is replaced)
 from dab_mm.cli import main
-from dab_mm.config_files import CONFIG_DIR
+from dab_mm.config_files import CONFIG_DIR, read_config
 from dab_mm.data.images import images_in
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 needs_onnx = pytest.mark.skipif(not find_spec("onnxscript"), reason="needs the export extra")
 
 
+@pytest.fixture
+def brief_runs(checkpoints, monkeypatch):
+    """Our configs, narrowed and cut to a step or two."""
+    pretrained = dict(type="Pretrained", checkpoint=str(checkpoints("detr_r50")))
+
+    def brief(name):
+        if "work_dirs" in name:
+            return read_config(name)
+        cfg = small_config(Path(name).stem)
+        cfg.model.backbone.init_cfg = None if "tracker" in cfg.model else pretrained
+        cfg.train_cfg.update(
+            {"max_iters": 2} if "max_iters" in cfg.train_cfg else {"max_epochs": 1}
+        )
+        cfg.param_scheduler = None
+        return cfg
+
+    monkeypatch.setattr("dab_mm.config_files.read_config", brief)
+    monkeypatch.setattr("dab_mm.apis.finetune.CPU_STEPS", 4)
+
+
 @pytest.mark.parametrize(
-    "page", ["commands", "checkpoints", "models", pytest.param("export", marks=needs_onnx)]
+    "page",
+    [
+        *("README", "docs/commands", "docs/checkpoints", "docs/models"),
+        *("docs/training", "docs/tracking", pytest.param("docs/export", marks=needs_onnx)),
+    ],
 )
-def test_examples_run(page, checkpoints, shapes, moving_shapes, tmp_path, monkeypatch):
+def test_examples_run(page, checkpoints, shapes, moving_shapes, request, tmp_path, monkeypatch):
     """On small stand-ins for the files that they name."""
     checkpoint, image = str(checkpoints("detr_r50")), str(shapes / "images/val_0.png")
-    frames = moving_shapes / "val/c/img1"
-    names = dict(CHECKPOINT=checkpoint, IMAGE=image, IMAGES=shapes / "images", TRUTH=shapes)
-    names |= dict(FOOTAGE=frames, FRAMES=images_in(frames), checkpoint=checkpoint)
-    text = (ROOT / f"docs/{page}.md").read_text()
-    text = re.sub(r"hf://\S+|work_dirs/demo/model\.pth", checkpoint, text)
-    text = re.sub(r"work_dirs/\S+\.png", image, text)
+    frames, images = moving_shapes / "val/c/img1", shapes / "images"
+    names = dict(CHECKPOINT=checkpoint, IMAGE=image, IMAGES=images, PHOTOS=images, TRUTH=shapes)
+    names |= dict(FOOTAGE=frames, VIDEO=frames, FRAMES=images_in(frames), checkpoint=checkpoint)
+    names |= dict(COCO_FOLDER=shapes, MOT_FOLDER=moving_shapes, person="circle")
+    names["DIR"] = moving_shapes if "tracking" in page else shapes
+    text = (ROOT / f"{page}.md").read_text().replace("\\\n", "").replace("iter_1000", "iter_2")
+    text = re.sub(r'hf://[^\s"]+|work_dirs/demo/model\.pth', checkpoint, text)
+    text = re.sub(r"work_dirs/\S+\.png|photo\.jpg", image, text)
+    if re.search(r"train(\.py)? \S+ --data", text):
+        request.getfixturevalue("brief_runs")
 
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL)
@@ -34,8 +64,10 @@ def test_examples_run(page, checkpoints, shapes, moving_shapes, tmp_path, monkey
     for language, code in examples:
         if language == "python":
             exec(f"import dab_mm\n{code}", dict(names))
-        else:
-            main([str(names.get(word, word)) for word in shlex.split(code)[1:]])
+            continue
+        for line in re.sub(r"python tools/(\w+)\.py", r"dab-mm \1", code).splitlines():
+            if line.startswith("dab-mm") and "[" not in line:  # brackets mark a synopsis
+                main([str(names.get(word, word)) for word in shlex.split(line)[1:]])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -123,6 +123,16 @@ def test_result_files_suit_trackeval_and_nothing_else_is_touched(tmp_path):
         assert 0 < scores[name] == pytest.approx(expected) != 1
 
 
+def test_an_error_inside_trackeval_reaches_the_caller_and_leaves_no_log(tmp_path, monkeypatch):
+    trackeval = import_trackeval()
+    monkeypatch.setattr(trackeval.metrics.HOTA, "eval_sequence", lambda *_: 1 / 0)
+    log = Path(trackeval.Evaluator.get_default_eval_config()["LOG_ON_ERROR"])
+    write_sequence(tmp_path / "clip", WALK)
+    with pytest.raises(ZeroDivisionError):
+        evaluate(tmp_path, {"clip": WALK})
+    assert not log.exists()
+
+
 def test_mmdetections_interpolation_fills_gaps(tmp_path):
     pytest.importorskip("sklearn")
     truth = WALK + "4,0,14.7,5.6,3.9,6.9,1,1,1\n"

@@ -1,12 +1,15 @@
 """What transformers saves, we load, and give its outputs."""
 
 import json
+from operator import truediv
 
 import pytest
 import torch
 from helpers import SHARED, needs_shared, padded_batch, randomised
+from PIL import Image
 from safetensors.torch import load_file
 from torch.testing import assert_close
+from torchvision.ops import box_iou
 
 import dab_mm
 from dab_mm.layers.tokens import padding_mask
@@ -124,3 +127,13 @@ def test_trained_detr_on_a_photograph():
     scores, best = scores.topk(len(found))
     assert found.names == [theirs.config.id2label[id] for id in ids[best].tolist()] != []
     assert_close(torch.from_numpy(found.scores), scores, rtol=0, atol=1e-4)
+
+
+@needs_shared
+def test_trained_detr_on_a_wide_and_a_tall_photograph_in_one_batch():
+    detector = dab_mm.Detector("hf://facebook/detr-resnet-50", device="cpu", batch_size=2)
+    by_shape = sorted(SHARED.glob("data/coco/**/*.jpg"), key=lambda p: truediv(*Image.open(p).size))
+    paths = by_shape[0], by_shape[-1]
+    for together, alone in zip(detector(paths), map(detector, paths), strict=True):
+        boxes = alone.boxes[alone.scores > 0.9], together.boxes[together.scores > 0.7]
+        assert box_iou(*map(torch.from_numpy, boxes)).amax(1).min() > 0.8

@@ -1,8 +1,12 @@
 """The ``dab-mm`` command. Heavy imports wait until a command runs, so that ``--help`` is quick."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import cache
+from importlib import import_module
 
 from dab_mm.cli import convert, demo, detect, evaluate, export, running, track
 from dab_mm.cli.shared import INTERRUPTED
@@ -41,9 +45,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     try:
         require_stack()
+        _import_stack()
         options.run(options)
     except (InputError, FloatingPointError, OSError) as error:
         # A data loader puts its worker's traceback in front of the message.
         sys.exit(f"dab-mm: {str(error).split('dab_mm.errors.InputError: ')[-1].strip()}")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+
+
+@cache
+def _import_stack() -> None:
+    """Out of the garbage collector's sight, or it would spend seconds searching these modules."""
+    gc.disable()
+    with redirect_stdout(sys.stderr):  # some print as they load
+        import_module("mmdet.datasets")
+    gc.freeze()
+    gc.enable()

@@ -1,5 +1,6 @@
 """A labelled clip, whatever format it came in. A still image is a clip of one frame."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -40,6 +41,11 @@ def benchmark_distractors(clip_name: str) -> tuple[int, ...]:
     return _DISTRACTORS if clip_name.startswith(("MOT16-", "MOT17-")) else ()
 
 
+def composed(name: str) -> str:
+    """macOS stores a letter and its accent as two characters, and other systems as one."""
+    return unicodedata.normalize("NFC", str(name))
+
+
 def common_name(class_name: str) -> str:
     """The name under which a class is matched between a model and a data set."""
-    return "person" if class_name == "pedestrian" else class_name
+    return "person" if class_name == "pedestrian" else composed(class_name)

@@ -12,8 +12,11 @@ from typing import Any
 from mmdet.datasets.api_wrappers import COCO
 from mmengine.logging import print_log
 
+from dab_mm.data.clip import composed
 from dab_mm.data.limits import MOST_BOXES_IN_A_FRAME
 from dab_mm.errors import InputError, some_of
+
+_SIDES = ("width", "height")
 
 
 class CocoFile(COCO):
@@ -44,6 +47,7 @@ class CocoFile(COCO):
             raise InputError(f"{path} has {'; '.join(faults)}")
         for image in self.imgs.values():
             image["file_name"] = _portable(image["file_name"])
+            image.update({side: int(_number(image[side])) for side in _SIDES})
         self.img_ann_map, self.cat_img_map = self.imgToAnns, self.catToImgs
 
     @property
@@ -53,7 +57,8 @@ class CocoFile(COCO):
 
     def get_cat_ids(self, cat_names: Sequence[str]) -> list[int]:
         """The file's id for each name, in that order. A class that it lacks gets a new id."""
-        ids = {category["name"]: category["id"] for category in self.cats.values()}
+        cat_names = list(map(composed, cat_names))
+        ids = {composed(category["name"]): category["id"] for category in self.cats.values()}
         absent = [name for name in cat_names if name not in ids]
         others = [name for name in ids if name not in cat_names and self.catToImgs[ids[name]]]
         if absent and others:
@@ -75,12 +80,13 @@ class CocoFile(COCO):
     def _complete_annotations(self) -> None:
         kept: list[dict] = []
         for annotation in self.dataset["annotations"]:
-            _, _, width, height = annotation["bbox"]
+            _, _, width, height = annotation["bbox"] = list(map(_number, annotation["bbox"]))
             if width > 0 and height > 0:
-                # pycocotools takes a match with id 0 for no match, so number them from 1.
-                kept.append(
-                    {"area": width * height, "iscrowd": 0, **annotation, "id": len(kept) + 1}
-                )
+                area = _number(annotation.get("area"))
+                annotation["area"] = width * height if math.isnan(area) else area
+                annotation["iscrowd"] = int(_number(annotation.get("iscrowd")) > 0)
+                annotation["id"] = len(kept) + 1  # pycocotools takes a match with id 0 for none
+                kept.append(annotation)
         if dropped := len(self.dataset["annotations"]) - len(kept):
             print_log(f"{self.path}: dropped {dropped} empty boxes", "current", logging.WARNING)
         self.dataset["annotations"] = kept
@@ -100,10 +106,9 @@ class CocoFile(COCO):
 
     def _faults(self) -> list[str]:
         images = self.dataset["images"]
-        needed = {"file_name", "width", "height"}
         faults = {
             "images without file_name, width or height": [
-                image["id"] for image in images if needed - image.keys()
+                image["id"] for image in images if not _described(image)
             ],
             "boxes of images that it doesn't list": self.imgToAnns.keys() - self.imgs.keys(),
             "boxes of categories that it doesn't list": self.catToImgs.keys() - self.cats.keys(),
@@ -119,8 +124,20 @@ class CocoFile(COCO):
 def _malformed(annotation: dict) -> bool:
     match annotation:
         case {"image_id": _, "category_id": _, "bbox": [_, _, _, _] as box}:
-            return not all(isinstance(x, int | float) and math.isfinite(x) for x in box)
+            return not all(math.isfinite(_number(x)) for x in box)
     return True
+
+
+def _described(image: dict) -> bool:
+    return "file_name" in image and all(math.isfinite(_number(image.get(side))) for side in _SIDES)
+
+
+def _number(value: Any) -> float:
+    """Converters from XML leave numbers as text. NaN if it is none."""
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return math.nan
 
 
 def _portable(file_name: str) -> str:

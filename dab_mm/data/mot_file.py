@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -103,18 +104,28 @@ def _are_categories(column: np.ndarray) -> bool:
 
 def _read_table(path: Path) -> np.ndarray:
     try:
-        lines = [line.strip(" \t,;") for line in path.read_text("utf-8-sig").splitlines()]
-        lines = [line for line in lines if line]
-        if lines and not re.search(r"\b\d", lines[0]):  # a header
-            del lines[0]
-        if not lines:
-            return np.zeros((0, 0))
-        separator = next((mark for mark in ";\t," if mark in lines[0]), None)
-        if separator != ",":  # so any comma is a decimal one
-            lines = [line.replace(",", ".") for line in lines]
-        return np.loadtxt(lines, delimiter=separator, quotechar='"', ndmin=2)
+        text = path.read_text("utf-8-sig")
     except ValueError as error:
-        raise InputError(f"{path}: not a MOTChallenge table: {error}") from error
+        raise InputError(f"{path}: not UTF-8 text: {error}") from error
+    stripped = enumerate((line.strip(" \t,;") for line in text.splitlines()), 1)
+    lines = [(number, line) for number, line in stripped if line and line[0] != "#"]
+    if lines and not re.search(r"\b\d", lines[0][1]):  # a header
+        del lines[0]
+    if not lines:
+        return np.zeros((0, 0))
+    separator = next((mark for mark in ";\t," if mark in lines[0][1]), None)
+    current = lines[0]
+
+    def rows() -> Iterator[str]:
+        nonlocal current
+        for current in lines:  # with another separator, any comma is a decimal one
+            yield current[1] if separator == "," else current[1].replace(",", ".")
+
+    try:
+        return np.loadtxt(rows(), delimiter=separator, quotechar='"', ndmin=2)
+    except ValueError as error:
+        cause = str(error).split(" at row")[0]  # its count of rows is not that of the lines
+        raise InputError(f"{path}: not a MOTChallenge table: line {current[0]}: {cause}") from error
 
 
 def require_unique_ids(rows: np.ndarray, source: object) -> None:

@@ -102,7 +102,9 @@ def _read_settings(path: Path) -> Mapping[str, str]:
         parser.read(path, "utf-8-sig")
     except (configparser.Error, UnicodeDecodeError) as error:
         raise InputError(f"{path}: {error}") from error
-    return {key: value for section in parser.values() for key, value in section.items()}
+    return {
+        key: value.strip("\"'") for section in parser.values() for key, value in section.items()
+    }
 
 
 def has_frames(folder: Path) -> bool:

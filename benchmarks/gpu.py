@@ -1,0 +1,151 @@
+"""Check every back end on a GPU, then time it. Without a GPU, rehearse it all at small sizes."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from harness import OURS, Row, Steps, in_own_process, print_table
+
+# isort: split
+import detectors
+import operators
+import torch
+import torch.nn.functional as F
+import transcenter
+from mmdet.models.losses import focal_loss
+from mmdet.registry import MODELS
+from torch import Tensor
+
+from dab_mm.apis.export import graph_of
+from dab_mm.compat.mmcv_cuda import has_cuda_operators
+from dab_mm.config_files import read_config
+from dab_mm.ops.backends import CHOICE, Backend, available_backends
+
+ON_GPU = torch.cuda.device_count() > 0
+DEVICE = "cuda" if ON_GPU else "cpu"
+SMALL_OPERATORS = {
+    "attention": (operators.ATTENTION, partial(operators.attention_inputs, (64, 64))),
+    "convolution": (operators.CONVOLUTION, partial(operators.convolution_inputs, (5, 7), 8)),
+}
+NETWORKS = ("detr_r50", "conditional_detr_r50", "dab_detr_r50", "dab_deformable_detr_r50")
+
+
+def _use(backend: Backend | None) -> None:
+    """In full float32: cuDNN's default, TF32, would leave nothing to compare."""
+    os.environ[CHOICE] = backend.name if backend else ""
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def _require_close(name: str, found: list[Tensor], expected: list[Tensor], limit: float) -> str:
+    pairs = zip(found, expected, strict=True)
+    error = torch.stack(
+        [(x.cpu().double() - y).abs().max() / y.abs().max() for x, y in pairs]
+    ).max()
+    if not error <= limit:
+        raise SystemExit(f"{name} is off by {error:.1e}")
+    return f"{name}: within {error:.0e}"
+
+
+def check_operators(backend: Backend) -> list[str]:
+    """Outputs and all gradients, against the peers in float64 on the CPU."""
+
+    def results(operator: Callable, inputs: list) -> list[Tensor]:
+        tensors = [x.requires_grad_() for x in inputs if torch.is_tensor(x)]
+        output = operator(*inputs)
+        return [output, *torch.autograd.grad(output.double().square().sum(), tensors)]
+
+    _use(backend)
+    lines = []
+    for name, (contenders, draw) in SMALL_OPERATORS.items():
+        for dtype, limit in ((torch.float32, 1e-4), (torch.bfloat16, 3e-2)):
+            (ours, peer), (first, *others) = contenders.values(), draw()
+            inputs = [first.to(dtype), *others]
+            expected = results(peer, [x.double() if torch.is_tensor(x) else x for x in inputs])
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype == torch.bfloat16):
+                found = results(ours, [x.to(DEVICE) if torch.is_tensor(x) else x for x in inputs])
+            lines.append(
+                _require_close(f"{name} in {dtype} on {backend.value}", found, expected, limit)
+            )
+    return lines
+
+
+@torch.no_grad()
+def check_network(name: str, backends: list[Backend]) -> list[str]:
+    """Against the CPU's outputs, while any wait for the host is an error."""
+    graph = graph_of(MODELS.build(read_config(name).model)).eval()
+    inputs = graph.example(2, 96, 128)
+    expected, lines = list(graph(**inputs).values()), []
+    graph, inputs = graph.to(DEVICE), {key: x.to(DEVICE) for key, x in inputs.items()}
+    for backend in backends if hasattr(graph.model, "level_embed") else [Backend.PYTORCH]:
+        _use(backend)
+        if ON_GPU:
+            graph(**inputs)  # the libraries may wait while they start
+            torch.cuda.set_sync_debug_mode("error")
+        found = list(graph(**inputs).values())
+        if ON_GPU:
+            torch.cuda.set_sync_debug_mode("default")
+        lines.append(_require_close(f"{name} on {backend.value}", found, expected, 1e-3))
+    return lines
+
+
+def _on(backend: Backend | None, contender: Callable[[], Steps]) -> Steps:
+    _use(backend)
+    if not has_cuda_operators():  # on a GPU, stock's loss would call one
+
+        def plain(logits: Tensor, labels: Tensor, *settings: object, **more: object) -> Tensor:
+            targets = F.one_hot(labels, logits.shape[1] + 1)[:, :-1]
+            return focal_loss.py_sigmoid_focal_loss(logits, targets, *settings, **more)
+
+        focal_loss.sigmoid_focal_loss = plain
+    return contender()
+
+
+def rows(folder: Path, backends: list[Backend]) -> Iterator[Row]:
+    """In the operators' and TransCenter's rows, dab-mm is the Triton kernel."""
+    works = [(False, 1), (False, 8), (True, 2)] if ON_GPU else [(False, 1), (True, 2)]
+    size = (800, 1216) if ON_GPU else (64, 96)
+    cases = [
+        detectors.Case(detectors.DAB, *work, size, bfloat16=half, device=DEVICE)
+        for work in works
+        for half in (False, True)
+    ]
+    for row in detectors.rows(folder, cases):
+        contenders = {name: partial(_on, None, row.contenders[name]) for name in (OURS, "stock")}
+        yield row._replace(contenders=contenders, floor=None)
+
+    named = {OURS: Backend.TRITON} | {b.value: b for b in backends if b is not Backend.TRITON}
+    deformable = {
+        f"Deformable {name}{', with backward' * backward}": partial(
+            operators.steps, contenders[OURS], draw, backward, DEVICE
+        )
+        for name, (contenders, draw) in (operators.CASES if ON_GPU else SMALL_OPERATORS).items()
+        for backward in (False, True)
+    }
+    if ON_GPU:
+        deformable["TransCenter frame, 640x1088"] = partial(
+            transcenter.our_frames, 50, "fp32", DEVICE
+        )
+    for name, steps in deformable.items():
+        yield Row(name, {who: partial(_on, backend, steps) for who, backend in named.items()})
+
+
+def main() -> None:
+    if not ON_GPU:
+        os.environ["TRITON_INTERPRET"] = "1"
+    print(
+        in_own_process(torch.cuda.get_device_name) if ON_GPU else "No GPU: the times mean nothing"
+    )
+    backends = available_backends(DEVICE)
+    for backend in backends:
+        print(*in_own_process(check_operators, backend), sep="\n", flush=True)
+    compiled = [backend for backend in backends if ON_GPU or backend is not Backend.TRITON]
+    for name in (*NETWORKS, "transcenter_r50_mot17"):
+        print(*in_own_process(check_network, name, compiled), sep="\n", flush=True)
+    with TemporaryDirectory() as folder:
+        print_table(rows(Path(folder), backends), steps=20 if ON_GPU else 1)
+
+
+if __name__ == "__main__":
+    main()
