@@ -86,7 +86,8 @@ def rows(folder: Path, cases: list[Case] = CASES) -> Iterator[Row]:
         yield Row(
             case.name,
             {name: partial(steps, case, folder) for name, steps in {OURS: ours, **peers}.items()},
-            steps=3 if case.model == DEFORMABLE else 5 if case.training else 9,
+            steps=3 if case.model == DEFORMABLE or case.training or case.batch_size > 1 else 7,
+            warm_up=1 if case.model == DEFORMABLE else 2,
             tolerance=5e-2 if case.bfloat16 else 1e-4,
             floor=(torch.bfloat16 if case.bfloat16 else torch.float32) if has_floor else None,
         )

@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache
 from typing import Any, NamedTuple
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import dab_mm  # noqa: F401
 
@@ -50,6 +50,7 @@ def in_own_process(function: Callable, *arguments: Any) -> Any:
 
 
 def _new_process() -> ProcessPoolExecutor:
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["dab_mm", "mmdet.apis"])
     return ProcessPoolExecutor(1, context, _prepare_process)
@@ -57,7 +58,6 @@ def _new_process() -> ProcessPoolExecutor:
 
 def _prepare_process() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     warnings.simplefilter("ignore")
     init_default_scope("mmdet")
     torch.manual_seed(0)
@@ -92,6 +92,7 @@ def _operations() -> int:
     from torch.utils.flop_counter import FlopCounterMode
 
     work, counter = next(_steps[0]), FlopCounterMode(display=False)
+    counter.mod_tracker = MagicMock(parents={"Global"})  # it fails on views of parameters
     with patch("dab_mm.ops.onednn._FAST_DTYPES", ()), sdpa_kernel(SDPBackend.MATH), counter:
         work()
     return counter.get_total_flops()

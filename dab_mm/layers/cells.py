@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from dab_mm.ops.gather import gather
 from dab_mm.ops.linear import linear
-from dab_mm.ops.memory import in_huge_pages
+from dab_mm.ops.memory import empty
 from dab_mm.ops.transfer import upload
 
 
@@ -51,9 +51,7 @@ class LazyMap:
         if len(missing):
             found = self._compute(torch.stack([missing % width, missing // width], -1)).float()
             if self._values is None:
-                self._values = in_huge_pages(
-                    found.new_empty(height * width, found.shape[1])
-                ).zero_()
+                self._values = empty(found, height * width, found.shape[1]).zero_()
             self._values[missing] = found
         assert self._values is not None
         return self._values.view(1, height, width, -1).permute(0, 3, 1, 2)

@@ -85,7 +85,7 @@ class MultiScaleDeformableAttention(Attention):
 
     def locate(self, query: Tensor, reference: Tensor, sizes: Sizes) -> tuple[Tensor, Tensor]:
         """Where the queries sample, [B, Q, heads, levels, points, 2], and each sample's weight."""
-        weights = self.split_heads(self.attention_weights(query)).softmax(-1)
+        weights = self.split_heads(self.attention_weights(query)).softmax(-1, reference.dtype)
         offsets = self.split_heads(self.sampling_offsets(query))
         if reference.shape[-1] == 2:
             step = 1 / widths_and_heights(sizes, reference)

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from dab_mm.ops import winograd
 from dab_mm.ops.linear import linear, relu_gradient, weight_gradient
-from dab_mm.ops.memory import LARGE, empty_map
+from dab_mm.ops.memory import LARGE, as_map, empty_map
 from dab_mm.ops.onednn import fast_dtype, needs_grad
 
 
@@ -94,7 +94,8 @@ class _FusedConv(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, y = ctx.saved_tensors
         for_x, for_weight, for_bias, for_shortcut, *_ = ctx.needs_input_grad
-        grad = grad if y is None else relu_gradient(grad, y)
+        if y is not None:
+            grad = as_map(relu_gradient(_pixels(grad), _pixels(y)))
         grad = grad.contiguous(memory_format=torch.channels_last)
         return (
             _input_gradient(grad, x, weight, ctx.geometry) if for_x else None,
@@ -112,7 +113,7 @@ def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry)
         return winograd.convolve(grad, turned, x.new_zeros(len(turned)), relu=False)
     if weight.shape[2:] != (1, 1) or geometry._replace(stride=(1, 1)) != _POINTWISE:
         return _by_pytorch(0, grad, x, weight, geometry)
-    seen = linear(_pixels(grad), weight.flatten(1).T).permute(0, 3, 1, 2)
+    seen = as_map(linear(_pixels(grad), weight.flatten(1).T))
     if geometry == _POINTWISE:
         return seen
     whole = empty_map(x, *x.shape).zero_()
@@ -126,7 +127,7 @@ def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry
     """
     (pad_y, pad_x), (stride_y, stride_x), (dilation_y, dilation_x), groups = geometry
     kernel, (height, width) = weight.shape[2:], grad.shape[2:]
-    if groups > 1 or (stride_y == 1 and kernel != (1, 1)):
+    if groups > 1 or (stride_y == 1 and (kernel != (1, 1) or x.dtype != torch.float32)):
         return _by_pytorch(1, grad, x, weight, geometry)
     if pad_y or pad_x:
         padded = empty_map(x, *x.shape[:2], x.shape[2] + 2 * pad_y, x.shape[3] + 2 * pad_x).zero_()

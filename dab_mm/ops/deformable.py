@@ -12,7 +12,7 @@ from dab_mm.ops import gather_numba
 from dab_mm.ops.backends import Backend, choose_backend
 from dab_mm.ops.gather import Sizes, as_sizes, at_least_float32, defused, gather, level_table
 from dab_mm.ops.linear import linear, weight_gradient
-from dab_mm.ops.memory import in_huge_pages, zeros_like
+from dab_mm.ops.memory import empty, zeros
 
 Pair = int | tuple[int, ...]
 
@@ -118,7 +118,7 @@ class _ConvInParts(torch.autograd.Function):
         ctx: Any, value: Tensor, levels: Tensor, points: Tensor, mask: Tensor, matrix: Tensor
     ) -> Tensor:
         ctx.save_for_backward(value, levels, points, mask, matrix)
-        output = in_huge_pages(mask.new_empty((*mask.shape[:2], len(matrix))))
+        output = empty(mask, *mask.shape[:2], len(matrix))
         for part in _parts(mask, matrix):
             where = points[part].flatten(0, 1)[None], mask[part].flatten(0, 1)[None]
             samples = gather_numba.gather(value[part[0], None], levels, *where, False)
@@ -129,7 +129,7 @@ class _ConvInParts(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         value, levels, points, mask, matrix = ctx.saved_tensors
-        grads = (zeros_like(tensor, torch.float32) for tensor in (value, points, mask, matrix))
+        grads = map(zeros, (value, points, mask, matrix))
         grad_value, grad_points, grad_mask, grad_matrix = grads
         grad = grad.contiguous()
         for part in _parts(mask, matrix):

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from dab_mm.compat import mmcv_cuda
 from dab_mm.ops.backends import Backend, choose_backend
-from dab_mm.ops.memory import zeros_like
+from dab_mm.ops.memory import zeros
 from dab_mm.ops.transfer import upload
 
 Sizes = Sequence[Sequence[int]]  # each level's height and width
@@ -109,7 +109,7 @@ class _Gather(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         value, levels, points, weights = ctx.saved_tensors
-        grad_value = zeros_like(value, torch.float32)
+        grad_value = zeros(value)
         grad_points, grad_weights = ctx.kernel.gather_backward(
             value, levels, points, weights, ctx.normalised, grad.contiguous(), grad_value
         )

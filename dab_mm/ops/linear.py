@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dab_mm.ops.memory import LARGE, in_huge_pages, in_parts
+from dab_mm.ops.memory import LARGE, empty, in_parts
 from dab_mm.ops.onednn import fast_dtype, needs_grad
 
 # Below this many multiplications, oneDNN's cost per call outweighs its speed.
@@ -39,7 +39,7 @@ def weight_gradient(grad_output: Tensor, x: Tensor) -> Tensor:
 
 
 def relu_gradient(grad_output: Tensor, y: Tensor) -> Tensor:
-    masked = in_huge_pages(torch.empty_like(y))
+    masked = empty(y, *y.shape)
     return torch.ops.aten.threshold_backward(grad_output, y, 0, grad_input=masked)
 
 

@@ -1,35 +1,65 @@
-"""Large CPU tensors in huge pages.
+"""Large CPU tensors on recycled memory.
 
-They come fresh from the system, and touching them 4 KB at a time can cost more than the arithmetic.
+The C allocator gives such memory back to the system at once, and taking it again, page by page, can
+cost more than the arithmetic that fills it.
 """
 
-import ctypes
-import mmap
+import math
+import weakref
 from collections.abc import Callable, Sequence
+from itertools import count
 
+import numpy as np
 import torch
 from torch import Tensor
 
-LARGE = 2**24  # bytes; smaller results mostly reuse the heap
-_HUGE_PAGE = 2**21
-_ADVISE = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
+LARGE = 2**24  # bytes of a result for which that is worth a copy
+_SMALLEST = 2**21
+_KEPT_FOR = 2000  # requests: those of a few training steps
+_ALIGNMENT = 64
+
+_requests = count()
+_idle: dict[int, np.ndarray] = {}  # by the number of the request that last had them
 
 
-def in_huge_pages(untouched: Tensor) -> Tensor:
-    """`untouched` itself, which is straight from `empty`."""
-    if _ADVISE and untouched.is_cpu and untouched.nbytes >= 2 * _HUGE_PAGE:
-        start = untouched.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        _ADVISE(ctypes.c_void_p(start), ctypes.c_size_t(untouched.nbytes), mmap.MADV_HUGEPAGE)
-    return untouched
+def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """The same as `like.new_empty`."""
+    dtype = dtype or like.dtype
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALLEST or not like.is_cpu:
+        return like.new_empty(shape, dtype=dtype)
+    number = next(_requests)
+    block = _take(size + _ALIGNMENT, number)
+    lease = block[-block.ctypes.data % _ALIGNMENT :][:size]
+    weakref.finalize(lease, _idle.__setitem__, number, block)
+    return torch.from_numpy(lease).view(dtype).view(shape).detach()
 
 
-def zeros_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return in_huge_pages(torch.empty_like(x, dtype=dtype)).zero_()
+def _take(size: int, number: int) -> np.ndarray:
+    """The best fit up to twice the size; or else a new block, in the place of an outgrown one."""
+    for key in [key for key in _idle.copy() if key < number - _KEPT_FOR]:
+        _idle.pop(key, None)
+    by_size = sorted((len(block), key) for key, block in _idle.copy().items())
+    for length, key in by_size:  # another thread may take one first
+        if size <= length <= 2 * size and (block := _idle.pop(key, None)) is not None:
+            return block
+    if outgrown := [key for length, key in by_size if size // 2 <= length < size]:
+        _idle.pop(outgrown[-1], None)
+    return np.empty(size + size // 8, np.uint8)  # untouched room to grow costs nothing
 
 
-def empty_map(like: Tensor, *shape: int) -> Tensor:
-    """[B, C, H, W], channels last."""
-    return in_huge_pages(torch.empty(shape, dtype=like.dtype, memory_format=torch.channels_last))
+def empty_map(like: Tensor, batch: int, channels: int, height: int, width: int) -> Tensor:
+    return as_map(empty(like, batch, height, width, channels))
+
+
+def as_map(pixels: Tensor) -> Tensor:
+    """[B, H, W, C] to [B, C, H, W]. Not as a view, to which autograd would not add in place."""
+    return pixels.permute(0, 3, 1, 2).detach()
+
+
+def zeros(like: Tensor) -> Tensor:
+    """In float32."""
+    return empty(like, *like.shape, dtype=torch.float32).zero_()
 
 
 def in_parts(function: Callable, tensors: Sequence[Tensor], parts: int, axis: int) -> Tensor:
@@ -41,7 +71,7 @@ def in_parts(function: Callable, tensors: Sequence[Tensor], parts: int, axis: in
             return part
         if whole is None:
             shape = (*part.shape[:axis], tensors[0].shape[axis], *part.shape[axis + 1 :])
-            whole = in_huge_pages(part.new_empty(shape))
+            whole = empty(part, *shape)
         whole.narrow(axis, start, part.shape[axis]).copy_(part)
         start += part.shape[axis]
     assert whole is not None

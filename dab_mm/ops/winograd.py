@@ -12,7 +12,7 @@ import torch
 from numba.core.codegen import get_host_cpu_features
 from torch import Tensor
 
-from dab_mm.ops.memory import empty_map, in_huge_pages
+from dab_mm.ops.memory import empty, empty_map
 from dab_mm.ops.vectors import inlined, kernel, launch, load, rectified, share, store, zeros
 
 A, B = 0.5**0.5, 2**0.5
@@ -35,7 +35,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
         raise ValueError(
             f"a weight of shape {list(weight.shape)} doesn't fit the input or the bias"
         )
-    kernels = in_huge_pages(x.new_empty(outputs // LANES, 36, inputs, LANES))
+    kernels = empty(x, outputs // LANES, 36, inputs, LANES)
     launch(_transform_kernels, (weight.permute(2, 3, 1, 0).contiguous(), kernels))
     y = empty_map(x, len(x), outputs, *x.shape[2:])
     pixels = x.permute(0, 2, 3, 1).contiguous(), y.permute(0, 2, 3, 1)

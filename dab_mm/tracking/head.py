@@ -49,11 +49,14 @@ class Branch(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() == 4:
-            y = self.output(conv_and_relu(x, self.hidden)).float()
-        else:
-            hidden = convolve_patches(x, self.hidden).relu().float()
-            with torch.autocast(x.device.type, enabled=False):
-                y = linear(hidden, self.output.weight.flatten(1), self.output.bias)
+            return self._read(conv_and_relu(x, self.hidden).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        return self._read(convolve_patches(x, self.hidden).relu())
+
+    def _read(self, hidden: Tensor) -> Tensor:
+        # In bfloat16, the cells at the top of a peak would tie, and each be an object.
+        with torch.autocast(hidden.device.type, enabled=False):
+            weight = self.output.weight.flatten(1)
+            y = linear(hidden.to(weight.dtype), weight, self.output.bias)
         return y.relu() if self.positive else y
 
 
