@@ -71,4 +71,4 @@ def rows() -> Iterator[Row]:
     for name, (operators, draw) in CASES.items():
         for backward in (False, True):
             contenders = {who: partial(steps, f, draw, backward) for who, f in operators.items()}
-            yield Row(f"Deformable {name}{', with backward' * backward}", contenders, 3, 1)
+            yield Row(f"Deformable {name}{', with backward' * backward}", contenders, 2, 1)

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from dab_mm.config_files import read_config
 from dab_mm.tracking.targets import STRIDE, Noise, make_targets
 
-TRAINED_SIZE = (320, 544)  # at full size, a stock step takes minutes
+TRAINED_SIZE = (320, 512)  # at full size, a stock step takes minutes
 NO_NOISE = Noise(0, 0, 0)
 
 
@@ -40,7 +40,7 @@ def rows() -> Iterator[Row]:
             floor=torch.bfloat16 if half else torch.float32,
         )
     contenders = {OURS: our_training, "stock parts": stock_training}
-    yield Row("TransCenter training, 1 x 320x544", contenders, 2, 1, floor=torch.float32)
+    yield Row("TransCenter training, 1 x 320x512", contenders, 1, 1, floor=torch.float32)
 
 
 def our_model(**settings: Any) -> nn.Module:
