@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dab_mm.layers import FFN
 from dab_mm.ops import winograd
 from dab_mm.ops.attention import attend
 from dab_mm.ops.convolution import Geometry, fused_conv
@@ -135,3 +136,15 @@ def test_attention(num_queries, num_keys, key_width, padded):
 
     query, key = (torch.randn(2, count, 3, key_width) for count in (num_queries, num_keys))
     assert_same_function(fast, plain, query, key, torch.randn(2, num_keys, 3, 32))
+
+
+def test_a_hidden_layers_dropout_keeps_and_scales_its_share():
+    layer, x = FFN(8, 4000, ffn_drop=0.25).layers[0], torch.randn(5, 8)
+    whole, dropped = layer.eval()(x), layer.train()(x)
+    kept = dropped > 0
+    assert kept.sum() / (whole > 0).sum() == pytest.approx(0.75, abs=0.02)
+    torch.testing.assert_close(dropped, whole * kept / 0.75)
+    gradients = (
+        torch.autograd.grad(y.sum(), layer[0].weight) for y in (dropped, whole * kept / 0.75)
+    )
+    torch.testing.assert_close(*gradients)

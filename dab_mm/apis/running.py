@@ -30,7 +30,7 @@ def train(cfg: Config, resume: str | None = None) -> Runner:
     cfg.resume, cfg.load_from = bool(resume), resume or cfg.get("load_from")
 
     with gathered_faults() as check:
-        check(lambda: _check_first_weights(cfg))
+        check(lambda: _prepare_first_weights(cfg))
         check(lambda: settle_classes(cfg, "train"))
         runner = _build_runner(cfg)
         check(lambda: runner.train_loop)
@@ -75,7 +75,8 @@ def _test(runner: Runner, out: Path | None) -> dict[str, float]:
     return runner.test()
 
 
-def _check_first_weights(cfg: Config) -> None:
+def _prepare_first_weights(cfg: Config) -> None:
+    """Check that they can be read, and give a resumed run its seed back."""
     backbone = cfg.model.get("backbone") or {}
     pretrained = backbone.get("init_cfg") if type_of(backbone) == "dab_mm.ResNet" else None
     if cfg.load_from:

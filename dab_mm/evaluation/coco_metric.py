@@ -65,10 +65,9 @@ class CocoMetric(evaluation.CocoMetric):
         overall |= {name: x for name, x in figures(scorer, [], cap=0)[0].items() if name == "AP"}
 
         metrics = {f"bbox_mAP{s}": round(overall.get(name, -1.0), 3) for name, s in _NAMES.items()}
-        print_log("\n" + "\n".join(scorer.summary_lines()), "current")
-        print_log(
-            f"bbox_mAP_copypaste: {' '.join(f'{x:.3f}' for x in metrics.values())}", "current"
-        )
+        in_one_line = " ".join(f"{x:.3f}" for x in metrics.values())
+        print_log("\n".join(["", *scorer.summary_lines()]), "current")
+        print_log(f"bbox_mAP_copypaste: {in_one_line}", "current")
         if self.classwise and overall:
             print_log(f"\n{as_table(as_report(overall, classes=by_class))}", "current")
             for name in classes:

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import torch
 from mmcv.cnn import build_activation_layer
 from torch import Tensor, nn
 
@@ -19,8 +20,11 @@ class HiddenLayer(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         product, activation, dropout = self
-        fused = type(activation) is nn.ReLU
-        return dropout(product(input, relu=True) if fused else activation(product(input)))
+        if type(activation) is not nn.ReLU:
+            return dropout(activation(product(input)))
+        if dropout.training and dropout.p:  # in this order, autograd keeps one tensor, not three
+            return torch.native_dropout(product(input), dropout.p, True)[0].relu_()
+        return product(input, relu=True)
 
 
 class MLP(nn.Module):

@@ -53,9 +53,8 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool =
 
     if (size := x.nbytes // x.shape[-1] * len(weight)) < LARGE:
         return multiply(x)
-    return in_parts(multiply, [x.flatten(0, -2)], size // _BYTES_AT_ONCE, 0).unflatten(
-        0, x.shape[:-1]
-    )
+    y = in_parts(multiply, [x.flatten(0, -2)], size // _BYTES_AT_ONCE, axis=0)
+    return y.unflatten(0, x.shape[:-1])
 
 
 class _Linear(torch.autograd.Function):

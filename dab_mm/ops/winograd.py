@@ -114,19 +114,16 @@ def _multiply(patches: Any, kernels: Any, products: Any, tile: int, entry: int) 
     count = np.uint64(len(kernels))
     a = b = c = d = e = f = zeros(LANES)
     for channel in range(count):
-        weights, at = (
-            load(kernels, channel * np.uint64(LANES), LANES),
-            np.uint64(tile) * count + channel,
-        )
+        weights = load(kernels, channel * np.uint64(LANES), LANES)
+        at = np.uint64(tile) * count + channel
         a += patches[at] * weights
         b += patches[at := at + count] * weights
         c += patches[at := at + count] * weights
         d += patches[at := at + count] * weights
         e += patches[at := at + count] * weights
         f += patches[at + count] * weights
-    _store_six(
-        products, tile * products.shape[1] + entry * LANES, products.shape[1], a, b, c, d, e, f
-    )
+    step = products.shape[1]
+    _store_six(products, tile * step + entry * LANES, step, (a, b, c, d, e, f))
 
 
 @inlined
@@ -150,9 +147,8 @@ def _spread_taps(source: Any, at: int, step: int, target: Any, to: int, to_step:
     u, v, w = _load_three(source, at, step)
     even_a, odd_a = -2 / 3 * (u + A**2 * w), -2 / 3 * A * v
     even_b, odd_b = 1 / 6 * (u + B**2 * w), 1 / 6 * B * v
-    _store_six(
-        target, to, to_step, u, even_a + odd_a, even_a - odd_a, even_b + odd_b, even_b - odd_b, w
-    )
+    inner = even_a + odd_a, even_a - odd_a, even_b + odd_b, even_b - odd_b
+    _store_six(target, to, to_step, (u, *inner, w))
 
 
 @inlined
@@ -160,18 +156,8 @@ def _spread_pixels(source: Any, at: int, step: int, target: Any, to: int, to_ste
     (p, q, r), (s, t, u) = _load_three(source, at, step), _load_three(source, at + 3 * step, step)
     even_a, odd_a = t - B**2 * r, A * (s - B**2 * q)
     even_b, odd_b = t - A**2 * r, B * (s - A**2 * q)
-    at_zero, at_infinity = p - 2.5 * r + t, q - 2.5 * s + u
-    _store_six(
-        target,
-        to,
-        to_step,
-        at_zero,
-        even_a + odd_a,
-        even_a - odd_a,
-        even_b + odd_b,
-        even_b - odd_b,
-        at_infinity,
-    )
+    inner = even_a + odd_a, even_a - odd_a, even_b + odd_b, even_b - odd_b
+    _store_six(target, to, to_step, (p - 2.5 * r + t, *inner, q - 2.5 * s + u))  # A² + B² = 2.5
 
 
 @inlined
@@ -190,6 +176,6 @@ def _load_three(array: Any, at: int, step: int) -> tuple:
 
 
 @inlined
-def _store_six(array: Any, at: int, step: int, *vectors: Any) -> None:
+def _store_six(array: Any, at: int, step: int, vectors: tuple) -> None:
     for index in range(6):
         store(array, at + index * step, vectors[index])

@@ -1,10 +1,12 @@
 """From a decoder's tokens of every level to one map, twice as fine as the finest level."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from dab_mm.layers import ModulatedDeformConv
 from dab_mm.layers.cells import LazyMap
@@ -40,8 +42,12 @@ class DeformableFusion(nn.Module):
         self.output_block = FusionBlock(embed_dims, out_channels)
 
     def forward(self, levels: Sequence[Tensor]) -> Tensor:
-        fused = self._merge(levels)
-        return self.output_block(_upsample(fused, _doubled(fused.shape[2:])))
+        def convolved(x: Tensor) -> Tensor:
+            return self.output_block.conv(_upsample(x, _doubled(x.shape[2:])))
+
+        # The upsampled map is the network's largest, so training makes it twice and keeps none.
+        run = partial(checkpoint, convolved, use_reentrant=False) if self.training else convolved
+        return self.output_block.norm(run(self._merge(levels))).relu_()
 
     def lazily(
         self, size: tuple[int, int], finest: Callable[[Tensor], Tensor], coarser: Sequence[Tensor]
