@@ -14,6 +14,8 @@ from mmdet.registry import MODELS
 from mmengine.hub import get_config
 from torch.testing import assert_close
 
+from dab_mm.apis.threads import ahead
+
 
 def python(code, *flags, cwd=ROOT):
     return subprocess.run(
@@ -123,3 +125,9 @@ def test_convolutions_stay_right_after_more_shapes_than_are_cached():
         "        torch.relu(torch.ones(k).to_mkldnn())"
     )
     assert result.returncode == 0, result.stderr
+
+
+def test_a_helper_thread_has_no_team_and_the_model_keeps_its_own():
+    before = torch.get_num_threads()
+    assert list(ahead(torch.get_num_threads() for _ in range(2))) == [1, 1]
+    assert torch.get_num_threads() == before

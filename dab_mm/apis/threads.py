@@ -5,12 +5,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from dab_mm.compat.openmp import work_alone
+
 Item = TypeVar("Item")
 
 
 def ahead(items: Iterator[Item]) -> Iterator[Item]:
     """`items`, each made on another thread while the one before it is in use."""
-    with ThreadPoolExecutor(1) as reader:
+    with ThreadPoolExecutor(1, initializer=work_alone) as reader:
         upcoming = reader.submit(next, items, None)
         while (item := upcoming.result()) is not None:
             upcoming = reader.submit(next, items, None)
@@ -20,7 +22,7 @@ def ahead(items: Iterator[Item]) -> Iterator[Item]:
 @contextmanager
 def behind(write: Callable[..., object]) -> Iterator[Callable[..., None]]:
     """A form of `write` that waits only for its previous call. Ctrl-C cuts no call short."""
-    with ThreadPoolExecutor(1) as writer:
+    with ThreadPoolExecutor(1, initializer=work_alone) as writer:
         last: Future = writer.submit(int)
 
         def submit(*arguments: Any) -> None:

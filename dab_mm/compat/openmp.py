@@ -19,6 +19,13 @@ def keep_teams_whole() -> None:
         _RUNTIME.omp_set_dynamic(0)
 
 
+def work_alone() -> None:
+    """Give this thread no team. With more threads than cores, every team sleeps at its barriers."""
+    torch.get_num_threads()  # at a thread's first call, PyTorch sets the number itself
+    if hasattr(_RUNTIME, "omp_set_num_threads"):
+        _RUNTIME.omp_set_num_threads(1)
+
+
 def in_parallel(work: Callable[[int], None], parts: int) -> None:
     """Call `work`, which should release the GIL, for each of `parts` on a thread of its own.
 
