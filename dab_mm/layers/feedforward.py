@@ -22,9 +22,10 @@ class HiddenLayer(nn.Sequential):
         product, activation, dropout = self
         if type(activation) is not nn.ReLU:
             return dropout(activation(product(input)))
-        if dropout.training and dropout.p:  # in this order, autograd keeps one tensor, not three
+        if isinstance(dropout, nn.Dropout) and dropout.training and dropout.p:
+            # In this order, autograd keeps one tensor of floats rather than three.
             return torch.native_dropout(product(input), dropout.p, True)[0].relu_()
-        return product(input, relu=True)
+        return dropout(product(input, relu=True))
 
 
 class MLP(nn.Module):

@@ -130,7 +130,9 @@ def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry
     if groups > 1 or (stride_y == 1 and (kernel != (1, 1) or x.dtype != torch.float32)):
         return _by_pytorch(1, grad, x, weight, geometry)
     if pad_y or pad_x:
-        padded = empty_map(x, *x.shape[:2], x.shape[2] + 2 * pad_y, x.shape[3] + 2 * pad_x).zero_()
+        padded = empty_map(
+            x, len(x), x.shape[1], x.shape[2] + 2 * pad_y, x.shape[3] + 2 * pad_x
+        ).zero_()
         padded[:, :, pad_y : pad_y + x.shape[2], pad_x : pad_x + x.shape[3]] = x
         x = padded
     taps = []
