@@ -28,14 +28,15 @@ def unformatted_configs():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def a_log_for_each_run():
-    """Two runners of one name that start in the same second would share their logger."""
+def a_name_for_each_run():
+    """Runners that start in the same second would share their logger, scores and visualizer."""
     from mmengine.runner import Runner
 
     numbers, build = count(), Runner.build_logger
 
     def build_logger(runner, **settings):
-        return build(runner, **settings, name=f"run {next(numbers)}")
+        runner._experiment_name += f"_{next(numbers)}"
+        return build(runner, **settings)
 
     with patch.object(Runner, "build_logger", build_logger):
         yield
