@@ -35,21 +35,19 @@ def assert_same_function(fast, plain, *tensors):
         assert (tensor - reference).norm() <= 1e-5 * reference.norm() + 1e-6
 
 
-@pytest.mark.parametrize("on_onednn", [False, True])
 @given(
     st.booleans(),
     st.integers(1, 400),
     st.sampled_from([1, 4, 100, 256]),
-    st.sampled_from([2, 91, 300]),
+    st.sampled_from([2, 91, 96, 320]),
 )
-def test_linear(on_onednn, relu, rows, width, out_width):
+def test_linear(relu, rows, width, out_width):
     def plain(*tensors):
         return F.linear(*tensors).relu() if relu else F.linear(*tensors)
 
     x = torch.randn(2, width, rows).transpose(1, 2)
     tensors = x, torch.randn(out_width, width), torch.randn(out_width)
-    with patch("dab_mm.ops.linear._ONEDNN_IS_FASTER", on_onednn):
-        assert_same_function(partial(linear, relu=relu), plain, *tensors)
+    assert_same_function(partial(linear, relu=relu), plain, *tensors)
 
 
 @needs_onednn
@@ -112,8 +110,7 @@ def test_results_so_large_that_they_are_made_in_parts(with_shortcut):
         return fused_conv(x, weight, bias, Geometry((0, 0), (1, 1), (1, 1), 1), False, shortcut)
 
     assert_same_function(fast, lambda *t: sum(t[3:], F.conv2d(*t[:3])), *tensors)
-    with patch("dab_mm.ops.linear._ONEDNN_IS_FASTER", True):
-        assert_same_function(linear, F.linear, x.movedim(1, 3), tensors[1].flatten(1), tensors[2])
+    assert_same_function(linear, F.linear, x.movedim(1, 3), tensors[1].flatten(1), tensors[2])
 
 
 @given(

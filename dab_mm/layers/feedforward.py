@@ -7,6 +7,7 @@ from mmcv.cnn import build_activation_layer
 from torch import Tensor, nn
 
 from dab_mm.ops.linear import linear
+from dab_mm.ops.prelu import prelu
 from dab_mm.registry import MODELS, PartConfig
 
 
@@ -20,6 +21,8 @@ class HiddenLayer(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         product, activation, dropout = self
+        if type(activation) is nn.PReLU:
+            return dropout(prelu(product(input), activation.weight))
         if type(activation) is not nn.ReLU:
             return dropout(activation(product(input)))
         if isinstance(dropout, nn.Dropout) and dropout.training and dropout.p:

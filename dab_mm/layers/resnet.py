@@ -107,7 +107,6 @@ def _folded_conv(
     Folding at each call costs about 1% at COCO's sizes, and leaves no copy that could go stale.
     """
     scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    weight = conv.weight * scale[:, None, None, None]
-    weight = weight.to(x.dtype, memory_format=torch.channels_last)
+    weight = (conv.weight * scale[:, None, None, None]).to(x.dtype)
     bias = (norm.bias - norm.running_mean * scale).to(x.dtype)
     return fused_conv(x, weight, bias, Geometry.of(conv), relu, shortcut)

@@ -11,8 +11,9 @@ from dab_mm.compat import mmcv_cuda
 from dab_mm.ops import gather_numba
 from dab_mm.ops.backends import Backend, choose_backend
 from dab_mm.ops.gather import Sizes, as_sizes, at_least_float32, defused, gather, level_table
-from dab_mm.ops.linear import linear, weight_gradient
+from dab_mm.ops.linear import linear
 from dab_mm.ops.memory import empty, zeros
+from dab_mm.ops.products import product
 
 Pair = int | tuple[int, ...]
 
@@ -136,7 +137,8 @@ class _ConvInParts(torch.autograd.Function):
             where = points[part].flatten(0, 1)[None], mask[part].flatten(0, 1)[None]
             arguments = value[part[0], None], levels, *where, False
             samples = gather_numba.gather(*arguments)
-            grad_matrix += weight_gradient(grad[part], samples.view(-1, matrix.shape[1]))
+            seen = samples.view(-1, matrix.shape[1])
+            product(grad[part].T, seen, addend=grad_matrix, out=grad_matrix)
             grad_samples = linear(grad[part], matrix.T).float().view_as(samples)
             of_points, of_mask = gather_numba.gather_backward(
                 *arguments, grad_samples, grad_value[part[0], None]

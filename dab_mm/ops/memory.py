@@ -52,9 +52,13 @@ def empty_map(like: Tensor, batch: int, channels: int, height: int, width: int) 
     return as_map(empty(like, batch, height, width, channels))
 
 
-def as_map(pixels: Tensor) -> Tensor:
+def as_map(x: Tensor) -> Tensor:
     """[B, H, W, C] to [B, C, H, W]. Not as a view, to which autograd would not add in place."""
-    return pixels.permute(0, 3, 1, 2).detach()
+    return x.permute(0, 3, 1, 2).detach()
+
+
+def pixels(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1)
 
 
 def zeros(like: Tensor) -> Tensor:

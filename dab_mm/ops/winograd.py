@@ -9,26 +9,29 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba.core.codegen import get_host_cpu_features
+from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
-from dab_mm.ops.memory import empty, empty_map
-from dab_mm.ops.vectors import inlined, kernel, launch, load, rectified, share, store, zeros
+from dab_mm.ops.blocks import LANES, LINE, multiply
+from dab_mm.ops.kernels import inlined, kernel, launch, scratch, share
+from dab_mm.ops.memory import empty, empty_map, pixels
+from dab_mm.ops.products import product, transposed
+from dab_mm.ops.vectors import load, prefetch, rectified, store, zeros
 
 A, B = 0.5**0.5, 2**0.5
-# A product's sums for six tiles and so many channels just fit the registers.
-LANES = 64 if "+avx512f" in get_host_cpu_features() else 16
 _TILES_AT_ONCE = 48
+_POINTS = (-2 / 3, A), (-2 / 3, -A), (1 / 6, B), (1 / 6, -B)
+_TAPS = (1, 0, 0), *((c, c * p, c * p * p) for c, p in _POINTS), (0, 0, 1)  # `_spread_taps`' matrix
 
 
 def pays(x: Tensor, weight: Tensor) -> bool:
     """Whether `convolve` takes these, on enough pixels to repay transforming the kernel."""
     channels, kernel = weight.shape[:2], weight.shape[2:]
     fits = x.dtype == torch.float32 and kernel == (3, 3) and not any(n % 64 for n in channels)
-    return fits and x.numel() // x.shape[1] >= 2 * max(channels)
+    return fits and x.numel() // x.shape[1] >= max(channels)
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, bias: Tensor, relu: bool, flip: bool = False) -> Tensor:
     """With a stride and a padding of 1, in float32, channels last."""
     outputs, inputs = weight.shape[:2]
     if x.shape[1] != inputs or bias.shape != (outputs,):
@@ -36,72 +39,111 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
             f"a weight of shape {list(weight.shape)} doesn't fit the input or the bias"
         )
     kernels = empty(x, outputs // LANES, 36, inputs, LANES)
-    launch(_transform_kernels, (weight.permute(2, 3, 1, 0).contiguous(), kernels))
+    launch(_transform_kernels, (weight, kernels), flip, layout="A")
     y = empty_map(x, len(x), outputs, *x.shape[2:])
-    pixels = x.permute(0, 2, 3, 1).contiguous(), y.permute(0, 2, 3, 1)
-    launch(_convolve, (*pixels, kernels, bias.contiguous()), relu)
+    launch(_convolve, (pixels(x).contiguous(), pixels(y), kernels, bias.contiguous()), relu)
     return y
 
 
+def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+    return convolve(grad, weight.transpose(0, 1), grad.new_zeros(weight.shape[1]), False, flip=True)
+
+
+def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    """The convolution's steps, transposed and in reverse: the 36 products sum over the tiles."""
+    tiles = len(x) * -(-x.shape[2] // 4) * -(-x.shape[3] // 4)
+    grads, patches = (empty(x, 36, tiles + 1, t.shape[1]) for t in (grad, x))
+    launch(_transform_map, (pixels(grad).contiguous(), grads.flatten(1)), True)
+    launch(_transform_map, (pixels(x).contiguous(), patches.flatten(1)), False)
+    kernels = empty(x, 36, grad.shape[1], x.shape[1])
+    for entry, grad_entry, patch_entry in zip(kernels, grads[:, :tiles], patches[:, :tiles], strict=True):
+        product(grad_entry.T, patch_entry, out=entry)
+    spread = x.new_tensor(_TAPS)
+    taps = product(torch.kron(spread, spread).T, kernels.flatten(1))
+    return transposed(taps).view(*kernels.shape[1:], 3, 3)
+
+
 @kernel
-def _transform_kernels(arrays: tuple, part: int, parts: int) -> None:
+def _transform_kernels(arrays: tuple, flip: bool, part: int, parts: int) -> None:
     weight, kernels = arrays
-    inputs, outputs = weight.shape[2:]
-    size, half_done = inputs * outputs, np.empty((6, 3, LANES), np.float32)
-    for channel in range(*share(inputs, part, parts)):
-        for panel in range(outputs // LANES):
-            source, target = channel * outputs + panel * LANES, panel * 36 * inputs + channel
-            for j in range(3):
-                _spread_taps(weight, source + j * size, 3 * size, half_done, j * LANES, 3 * LANES)
-            for i in range(6):
-                at = (target + 6 * i * inputs) * LANES
-                _spread_taps(half_done, 3 * i * LANES, LANES, kernels, at, inputs * LANES)
+    weight = weight[:, :, ::-1, ::-1] if flip else weight
+    outputs, inputs = weight.shape[:2]
+    taps, half_done = np.empty((3, 3, LANES), np.float32), np.empty((6, 3, LANES), np.float32)
+    for task in range(*share(outputs // LANES * inputs, part, parts)):
+        panel, channel = divmod(task, inputs)
+        for lane in range(LANES):
+            for i in range(3):
+                for j in range(3):
+                    taps[i, j, lane] = weight[np.uint64(panel * LANES + lane), np.uint64(channel), i, j]
+        for j in range(3):
+            _spread_taps(taps, j * LANES, 3 * LANES, half_done, j * LANES, 3 * LANES)
+        for i in range(6):
+            at = ((panel * 36 + 6 * i) * inputs + channel) * LANES
+            _spread_taps(half_done, 3 * i * LANES, LANES, kernels, at, inputs * LANES)
 
 
 @kernel
 def _convolve(arrays: tuple, relu: bool, part: int, parts: int) -> None:
     x, y, kernels, bias = arrays
-    batch, height, width, inputs = x.shape
-    rows, columns = (height + 3) // 4, (width + 3) // 4
-    # The spare channels keep the 36 matrices out of each other's places in the cache.
-    patches = _aligned(36 * (_TILES_AT_ONCE * inputs + 16)).reshape(36, -1)
-    products = _aligned(_TILES_AT_ONCE * 37 * LANES).reshape(_TILES_AT_ONCE, -1)
-    first, last = share(batch * rows * columns, part, parts)
+    inputs = x.shape[3]
+    patches, products = scratch(36, _TILES_AT_ONCE * inputs), scratch(_TILES_AT_ONCE, 36 * LANES)
+    first, last = share(_tiles(x), part, parts)
     for start in range(first, last, _TILES_AT_ONCE):
-        tiles = range(start, min(start + _TILES_AT_ONCE, last))
-        places = [(t // columns // rows, t // columns % rows * 4, t % columns * 4) for t in tiles]
-        for tile, place in enumerate(places):
+        count = min(_TILES_AT_ONCE, last - start)
+        for tile in range(count):
             for channel in range(0, inputs, LANES):
-                _read_patch(x, place, channel, products)
+                _read_patch(x, start + tile, channel, products)
                 _transform_patch(products, patches, tile * inputs + channel)
         for panel in range(len(kernels)):
             for entry in range(36):
-                for tile in range(0, len(places), 6):
-                    _multiply(patches[entry], kernels[panel, entry], products, tile, entry)
-            for tile, place in enumerate(places):
-                _write_tile(products[tile], bias, relu, y, place, panel * LANES)
+                rows = as_strided(patches[entry], (count, inputs), (4 * inputs, 4))
+                sums = products[:count, entry * LANES : (entry + 1) * LANES]
+                multiply(rows, kernels[panel, entry, :, 0:], sums)
+            for tile in range(count):
+                _write_tile(products[tile], bias, relu, y, start + tile, panel * LANES)
+
+
+@kernel
+def _transform_map(arrays: tuple, is_gradient: bool, part: int, parts: int) -> None:
+    x, transformed = arrays
+    channels, patch = x.shape[3], scratch(1, 36 * LANES)
+    for tile in range(*share(_tiles(x), part, parts)):
+        for channel in range(0, channels, LANES):
+            _read_patch(x, tile, channel, patch)
+            if is_gradient:
+                _transform_gradient(patch, transformed, tile * channels + channel)
+            else:
+                _transform_patch(patch, transformed, tile * channels + channel)
 
 
 @inlined
-def _aligned(size: int) -> Any:
-    array = np.zeros(size + 16, np.float32)
-    return array[-np.intp(array.ctypes.data) % 64 // 4 :][:size]
+def _tiles(x: Any) -> int:
+    return len(x) * ((x.shape[1] + 3) // 4) * ((x.shape[2] + 3) // 4)
 
 
 @inlined
-def _read_patch(x: Any, place: tuple, channel: int, patch: Any) -> None:
-    (image, top, left), (_, height, width, channels) = place, x.shape
+def _place(x: Any, tile: int) -> tuple[int, int, int]:
+    """Its image, top and left."""
+    rows, columns = (x.shape[1] + 3) // 4, (x.shape[2] + 3) // 4
+    return tile // columns // rows, tile // columns % rows * 4, tile % columns * 4
+
+
+@inlined
+def _read_patch(x: Any, tile: int, channel: int, patch: Any) -> None:
+    (image, top, left), (_, height, width, channels) = _place(x, tile), x.shape
     for i in range(6):
         for j in range(6):
             row, column = top + i - 1, left + j - 1
             at = ((image * height + row) * width + column) * channels + channel
             inside = 0 <= row < height and 0 <= column < width
+            if j >= 2:
+                _fetch(x, at + 4 * channels)  # for the next tile
             store(patch, (6 * i + j) * LANES, load(x, at, LANES) if inside else zeros(LANES))
 
 
 @inlined
 def _transform_patch(patch: Any, patches: Any, at: int) -> None:
-    step = patches.shape[1]
+    step = patches.strides[0] // 4
     for j in range(6):
         _spread_pixels(patch, j * LANES, 6 * LANES, patch, j * LANES, 6 * LANES)
     for i in range(6):
@@ -109,26 +151,18 @@ def _transform_patch(patch: Any, patches: Any, at: int) -> None:
 
 
 @inlined
-def _multiply(patches: Any, kernels: Any, products: Any, tile: int, entry: int) -> None:
-    """Six tiles' channels, by one entry's [inputs, LANES] `kernels`."""
-    count = np.uint64(len(kernels))
-    a = b = c = d = e = f = zeros(LANES)
-    for channel in range(count):
-        weights = load(kernels, channel * np.uint64(LANES), LANES)
-        at = np.uint64(tile) * count + channel
-        a += patches[at] * weights
-        b += patches[at := at + count] * weights
-        c += patches[at := at + count] * weights
-        d += patches[at := at + count] * weights
-        e += patches[at := at + count] * weights
-        f += patches[at + count] * weights
-    step = products.shape[1]
-    _store_six(products, tile * step + entry * LANES, step, (a, b, c, d, e, f))
+def _transform_gradient(patch: Any, patches: Any, at: int) -> None:
+    """Of the tile in the patch's middle."""
+    step = patches.strides[0] // 4
+    for j in range(1, 5):
+        _distribute(patch, (6 + j) * LANES, 6 * LANES, patch, j * LANES, 6 * LANES)
+    for i in range(6):
+        _distribute(patch, (6 * i + 1) * LANES, LANES, patches, at + 6 * i * step, step)
 
 
 @inlined
-def _write_tile(product: Any, bias: Any, relu: bool, y: Any, place: tuple, channel: int) -> None:
-    (image, top, left), (_, height, width, channels) = place, y.shape
+def _write_tile(product: Any, bias: Any, relu: bool, y: Any, tile: int, channel: int) -> None:
+    (image, top, left), (_, height, width, channels) = _place(y, tile), y.shape
     for j in range(6):
         _collect(product, j * LANES, 6 * LANES)
     for i in range(min(4, height - top)):
@@ -136,6 +170,7 @@ def _write_tile(product: Any, bias: Any, relu: bool, y: Any, place: tuple, chann
         for j in range(min(4, width - left)):
             value = load(product, (6 * i + j) * LANES, LANES) + load(bias, channel, LANES)
             at = ((image * height + top + i) * width + left + j) * channels + channel
+            _fetch(y, at + 4 * channels)
             store(y, at, rectified(value) if relu else value)
 
 
@@ -168,6 +203,22 @@ def _collect(array: Any, at: int, step: int) -> None:
     store(array, at + step, A * (q - r) + B * (s - t))
     store(array, at + 2 * step, A**2 * (q + r) + B**2 * (s + t))
     store(array, at + 3 * step, A**3 * (q - r) + B**3 * (s - t) + u)
+
+
+@inlined
+def _distribute(source: Any, at: int, step: int, target: Any, to: int, to_step: int) -> None:
+    """The transpose of `_collect`."""
+    (p, q, r), s = _load_three(source, at, step), load(source, at + 3 * step, LANES)
+    even_a, odd_a = p + A**2 * r, A * (q + A**2 * s)
+    even_b, odd_b = p + B**2 * r, B * (q + B**2 * s)
+    inner = even_a + odd_a, even_a - odd_a, even_b + odd_b, even_b - odd_b
+    _store_six(target, to, to_step, (p, *inner, s))
+
+
+@inlined
+def _fetch(array: Any, at: int) -> None:
+    for line in range(0, LANES, LINE):
+        prefetch(array, at + line)
 
 
 @inlined
