@@ -22,7 +22,7 @@ model = dict(
     positional_encoding=dict(num_feats=width // 2),
     encoder=dict(layer_cfg=dict(self_attn_cfg=attention, ffn_cfg=ffn)),
     detection_queries=dict(hidden_dims=width),
-    decoder=dict(layer_cfg=dict(cross_attn_cfg=attention, ffn_cfg=ffn)),
+    decoder=dict(with_cp=False, layer_cfg=dict(cross_attn_cfg=attention, ffn_cfg=ffn)),
     bbox_head=dict(num_classes=3, hidden_channels=32, loss_weights=dict(heatmap=3.0)),
 )
 del width, attention, ffn

@@ -14,7 +14,9 @@ model = dict(
     encoder=dict(num_layers=1, layer_cfg=dict(self_attn_cfg=attention, ffn_cfg=ffn)),
     detection_queries=dict(hidden_dims=2 * width, dropout=0.0),
     tracking_queries=dict(dropout=0.0),
-    decoder=dict(num_layers=1, layer_cfg=dict(cross_attn_cfg=attention, ffn_cfg=ffn)),
+    decoder=dict(
+        num_layers=1, with_cp=False, layer_cfg=dict(cross_attn_cfg=attention, ffn_cfg=ffn)
+    ),
     fusion=dict(out_channels=32),
     bbox_head=dict(hidden_channels=64, loss_weights=dict(giou=2.0)),
     tracker=dict(_delete_=True, type="dab_mm.TransCenterTracker", score_thr=0.3, birth_thr=0.4),

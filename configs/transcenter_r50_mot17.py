@@ -49,6 +49,7 @@ model = dict(
     detection_queries=dict(type="dab_mm.QueryNetwork", hidden_dims=512, dropout=0.1),
     tracking_queries=dict(type="dab_mm.LinearQueryNetwork", dropout=0.1),
     decoder=dict(
+        with_cp=True,
         type="dab_mm.DualDeformableDecoder",
         num_layers=6,
         layer_cfg=dict(cross_attn_cfg=attention, ffn_cfg=ffn),

@@ -6,6 +6,8 @@ from functools import partial
 from types import SimpleNamespace
 
 import mmcv.ops
+import numba
+import numpy as np
 import pytest
 import torch
 from helpers import COMPILED_MMCV
@@ -20,6 +22,7 @@ from dab_mm.compat import openmp
 from dab_mm.ops import deformable
 from dab_mm.ops.backends import Backend, available_backends, choose_backend
 from dab_mm.ops.deformable import modulated_deform_conv2d, multi_scale_deformable_attn
+from dab_mm.ops.kernels import launch
 
 # float32 takes our kernel, and float64 plain PyTorch.
 each_backend = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -175,15 +178,20 @@ def test_kernel_survives_a_fork():
     assert child.exitcode == 0
 
 
+@numba.njit(nogil=True)
+def last_part_runs_out_of_memory(arrays, part, parts):
+    arrays[0][0] = np.ones(2**50 if part == parts - 1 else 1).sum()
+
+
 @pytest.mark.parametrize("threads", [1, 2, 5])
-@pytest.mark.parametrize("runtime", [openmp._RUNTIME, None], ids=["OpenMP", "Python's threads"])
-def test_kernel_on_any_number_of_threads(monkeypatch, request, runtime, threads):
+@pytest.mark.parametrize("start", [openmp.START_TEAM, None], ids=["OpenMP", "Python's threads"])
+def test_kernel_on_any_number_of_threads(monkeypatch, request, start, threads):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(threads)
-    monkeypatch.setattr(openmp, "_RUNTIME", runtime)
+    monkeypatch.setattr(openmp, "START_TEAM", start)
     assert_same(modulated_deform_conv2d, torchvision_conv, conv_inputs(), torch.float32, 1, 1)
-    with pytest.raises(ZeroDivisionError):
-        openmp.in_parallel(lambda part: 1 / (threads - 1 - part), threads)
+    with pytest.raises(MemoryError):
+        launch(last_part_runs_out_of_memory, (torch.zeros(1),))
 
 
 class OnFakeGpu(torch.Tensor):

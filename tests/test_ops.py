@@ -6,18 +6,30 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dab_mm.layers import FFN
 from dab_mm.ops import winograd
 from dab_mm.ops.attention import attend
-from dab_mm.ops.convolution import Geometry, fused_conv
+from dab_mm.ops.convolution import fused_conv
+from dab_mm.ops.convolution_methods import LARGE, Geometry
+from dab_mm.ops.dropout import survivors
 from dab_mm.ops.linear import linear
-from dab_mm.ops.memory import LARGE
 from dab_mm.ops.onednn import fast_dtype
+from dab_mm.ops.prelu import prelu
+from dab_mm.ops.products import product, takes_rounded
 
 needs_onednn = pytest.mark.skipif(not fast_dtype(torch.zeros(1)), reason="needs an x86 CPU")
+
+
+def eighths(*shape):
+    """Random numbers whose sums are exact, so that rounding can't move one across ReLU's kink."""
+    return (8 * torch.randn(shape)).round() / 8
+
+
+def on_threads(count):
+    return patch("torch.get_num_threads", lambda: count)
 
 
 def assert_same_function(fast, plain, *tensors):
@@ -45,25 +57,75 @@ def test_linear(relu, rows, width, out_width):
     def plain(*tensors):
         return F.linear(*tensors).relu() if relu else F.linear(*tensors)
 
-    x = torch.randn(2, width, rows).transpose(1, 2)
-    tensors = x, torch.randn(out_width, width), torch.randn(out_width)
+    x = eighths(2, width, rows).transpose(1, 2)
+    tensors = x, eighths(out_width, width), eighths(out_width)
     assert_same_function(partial(linear, relu=relu), plain, *tensors)
+
+
+def matrix(rows, columns, layout):
+    """Of small whole numbers, whose products are exact. What lies around it is NaN."""
+    room = torch.full([2 * rows + 2, 2 * columns + 2], torch.nan)
+    room = room.T.contiguous().T if layout == "by column" else room
+    view = room[1:-1:2, 1:-1:2] if layout == "scattered" else room[1 : rows + 1, 1 : columns + 1]
+    return view.random_(-3, 4)
+
+
+@settings(max_examples=150)
+@given(
+    rows=st.integers(0, 40),
+    depth=st.sampled_from([0, 1, 15, 16, 70, 513, 1100]),
+    columns=st.sampled_from([5, 32, 64, 96, 256, 544]),
+    layouts=st.tuples(*[st.sampled_from(["by row", "by column", "scattered"])] * 2),
+    extras=st.tuples(*[st.booleans()] * 3),
+    threads=st.sampled_from([1, 2, 3, 4, 12]),
+)
+def test_product_is_exact_and_stays_in_bounds(rows, depth, columns, layouts, extras, threads):
+    a, b = matrix(rows, depth, layouts[0]), matrix(depth, columns, layouts[1])
+    (with_bias, in_place, relu), bias = extras, matrix(columns, 1, "by row")[:, 0]
+    room = torch.ones(rows + 2, columns)
+    expected = a @ b + bias * with_bias + in_place
+    with on_threads(threads):
+        out = room[1:-1]
+        found = product(a, b, bias if with_bias else None, out if in_place else None, relu, out)
+    assert torch.equal(found, expected.relu() if relu else expected)
+    assert (room[[0, -1]] == 1).all()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("shapes", [[(256, 128), (256,)], [(256, 256), (128,)]])
+def test_a_linear_layer_that_doesnt_fit_is_refused(shapes, precision):
+    with pytest.raises(RuntimeError), torch.autocast("cpu", enabled=precision == "bf16"):
+        linear(torch.ones(500, 256), *map(torch.ones, shapes))
+
+
+@pytest.mark.parametrize("inputs", [130, 2304])
+def test_in_bfloat16_only_a_linear_layers_factors_are_rounded(inputs):
+    x, weight, bias = torch.randn(2, 301, inputs), torch.randn(96, inputs), torch.randn(96)
+    if not takes_rounded(x, weight, bias):
+        pytest.skip("needs AVX-512's bfloat16, and no AMX")
+    with torch.autocast("cpu"):
+        found = linear(x, weight, bias, relu=True)
+    expected = F.linear(x.bfloat16().double(), weight.bfloat16().double(), bias.double()).relu()
+    assert (found - expected).norm() <= 1e-6 * expected.norm()
 
 
 @needs_onednn
 @given(
-    size=st.tuples(st.integers(1, 2), st.just(8), st.integers(1, 13), st.integers(1, 13)),
+    size=st.tuples(
+        st.integers(1, 2), st.sampled_from([8, 32]), st.integers(1, 13), st.integers(1, 13)
+    ),
     kernel=st.sampled_from([1, 3, 7]),
     stride=st.integers(1, 2),
     dilation=st.integers(1, 2),
-    groups=st.integers(1, 2),
+    groups=st.sampled_from([1, 1, 2]),
+    outputs=st.sampled_from([12, 96]),
     relu=st.booleans(),
     with_shortcut=st.booleans(),
 )
-def test_convolution(size, kernel, stride, dilation, groups, relu, with_shortcut):
-    x = torch.randn(size)
+def test_convolution(size, kernel, stride, dilation, groups, outputs, relu, with_shortcut):
+    x = eighths(*size)
     geometry = Geometry((dilation * (kernel // 2),) * 2, (stride,) * 2, (dilation,) * 2, groups)
-    weight, bias = torch.randn(12, x.shape[1] // groups, kernel, kernel), torch.randn(12)
+    weight, bias = eighths(outputs, x.shape[1] // groups, kernel, kernel), eighths(outputs)
 
     def plain(x, weight, bias, shortcut=0):
         y = F.conv2d(x, weight, bias, stride, geometry.padding, dilation, groups) + shortcut
@@ -73,7 +135,7 @@ def test_convolution(size, kernel, stride, dilation, groups, relu, with_shortcut
         return fused_conv(x, weight, bias, geometry, relu, shortcut)
 
     x = x.contiguous(memory_format=torch.channels_last)
-    shortcuts = [torch.randn_like(plain(x, weight, bias))] if with_shortcut else []
+    shortcuts = [eighths(*plain(x, weight, bias).shape)] if with_shortcut else []
     assert_same_function(fast, plain, x, weight, bias, *shortcuts)
 
 
@@ -88,7 +150,7 @@ def test_winograd_convolution(size, channels, threads):
     weight, bias = torch.randn(*channels, 3, 3), torch.randn(channels[0])
     fast = partial(fused_conv, geometry=Geometry(*[(1, 1)] * 3, 1), shortcut=None)
     assert winograd.pays(x, weight)
-    with patch("torch.get_num_threads", lambda: threads):
+    with on_threads(threads):
         assert_same_function(
             partial(fast, relu=False), partial(F.conv2d, padding=1), x, weight, bias
         )
@@ -99,40 +161,84 @@ def test_winograd_convolution(size, channels, threads):
 
 
 @needs_onednn
-@pytest.mark.parametrize("with_shortcut", [False, True])
-def test_results_so_large_that_they_are_made_in_parts(with_shortcut):
+def test_a_large_convolution_on_recycled_memory():
     x = torch.randn(2, 8, 131, 127).contiguous(memory_format=torch.channels_last)
-    tensors = [x, torch.randn(160, 8, 1, 1), torch.randn(160)]
-    tensors += [torch.randn_like(F.conv2d(*tensors))] * with_shortcut
-    assert F.conv2d(*tensors[:3]).nbytes > LARGE
+    tensors = [x, torch.randn(160, 8, 3, 3), torch.randn(160)]
+    assert F.conv2d(*tensors).nbytes > LARGE
+    geometry = Geometry((0, 0), (1, 1), (1, 1), 1)
+    assert_same_function(
+        partial(fused_conv, geometry=geometry, relu=False, shortcut=None), F.conv2d, *tensors
+    )
 
-    def fast(x, weight, bias, shortcut=None):
-        return fused_conv(x, weight, bias, Geometry((0, 0), (1, 1), (1, 1), 1), False, shortcut)
 
-    assert_same_function(fast, lambda *t: sum(t[3:], F.conv2d(*t[:3])), *tensors)
-    assert_same_function(linear, F.linear, x.movedim(1, 3), tensors[1].flatten(1), tensors[2])
+def plain_attention(query, key, value, left_out, factors=1):
+    scores = torch.einsum("bqhc,bshc->bhqs", query, key) / query.shape[3] ** 0.5
+    weights = scores.masked_fill(left_out, -torch.inf).softmax(-1) * factors
+    return torch.einsum("bhqs,bshc->bqhc", weights, value).flatten(2)
 
 
 @given(
-    num_queries=st.sampled_from([1, 20, 350]),
-    num_keys=st.sampled_from([9, 30, 450]),
-    key_width=st.sampled_from([32, 64]),
+    counts=st.tuples(st.sampled_from([1, 20, 107]), st.sampled_from([9, 64, 450])),
+    widths=st.sampled_from([(32, 32), (64, 32), (96, 64), (24, 8)]),
     padded=st.booleans(),
+    with_blocked=st.booleans(),
+    threads=st.sampled_from([1, 2, 4, 7]),
 )
-def test_attention(num_queries, num_keys, key_width, padded):
-    padding = (torch.rand(2, num_keys) < 0.4) & padded
-    padding[:, 0] = False
+def test_attention(counts, widths, padded, with_blocked, threads):
+    padding = (torch.rand(2, counts[1]) < 0.4) & padded
+    blocked = (torch.rand(counts) < 0.4) & with_blocked
+    padding[:, 0] = blocked[:, 0] = False
+    masks = dict(key_padding=padding if padded else None, blocked=blocked if with_blocked else None)
+    query, key = (torch.randn(2, count, 3, widths[0]) for count in counts)
+    with on_threads(threads):
+        assert_same_function(
+            partial(attend, dropout=0.0, **masks),
+            partial(plain_attention, left_out=padding[:, None, None] | blocked),
+            query,
+            key,
+            torch.randn(2, counts[1], 3, widths[1]),
+        )
 
-    def plain(query, key, value):
-        scores = torch.einsum("bqhc,bshc->bhqs", query, key) / key_width**0.5
-        weights = scores.masked_fill(padding[:, None, None], -torch.inf).softmax(-1)
-        return torch.einsum("bhqs,bshc->bqhc", weights, value).flatten(2)
 
+def test_attention_to_extreme_scores_padding_and_nan():
+    query, key, value = 300 * torch.randn(1, 50, 1, 32), *torch.randn(2, 1, 70, 1, 32)
+    padding = torch.arange(70)[None] >= 60
+    value[padding] = 1e38
+    query[0, 0, 0, 0] = torch.nan
+    expected = plain_attention(query.double(), key.double(), value.double(), padding)
+    found = attend(query, key, value, padding, 0.0)
+    torch.testing.assert_close(found, expected.float(), rtol=0, atol=1e-3, equal_nan=True)
+
+
+@needs_onednn
+def test_attentions_dropout():
     def fast(query, key, value):
-        return attend(query, key, value, padding if padded else None, dropout=0.0)
+        with torch.random.fork_rng([]):
+            torch.manual_seed(1)
+            return attend(query, key, value, None, dropout=0.25)
 
-    query, key = (torch.randn(2, count, 3, key_width) for count in (num_queries, num_keys))
-    assert_same_function(fast, plain, query, key, torch.randn(2, num_keys, 3, 32))
+    # With equal scores, and a channel for each key, the output shows what was dropped.
+    blank, channels = torch.zeros(2, 100, 3, 32), torch.eye(96)[:70, None].expand(2, 70, 3, 96)
+    factors = 70 * fast(blank, blank[:, :70], channels).view(2, 100, 3, 96)[..., :70].transpose(
+        1, 2
+    )
+    torch.testing.assert_close(factors, (factors > 0) / 0.75)
+    assert factors.mean() == pytest.approx(1, abs=0.01)
+    plain = partial(plain_attention, left_out=torch.tensor(False), factors=factors)
+    assert_same_function(fast, plain, *(torch.randn(2, n, 3, 32) for n in (100, 70, 70)))
+
+
+def test_prelu():
+    x = torch.randn(3, 50, 7).round(decimals=1)
+    assert_same_function(prelu, F.prelu, x, torch.tensor([-0.3]))
+
+
+@pytest.mark.parametrize("share", [1e-9, 0.1, 0.5, 1 - 1e-9])
+def test_dropout_drops_its_share_of_each_column_independently(share):
+    kept = survivors(torch.zeros(0), 20_001, 4, dropout=share)
+    both = (kept[:, 0] & kept[:, 1]).float().mean()
+    assert kept.float().mean(0).tolist() == pytest.approx([1 - share] * 4, abs=0.015)
+    assert both == pytest.approx((1 - share) ** 2, abs=0.015)
 
 
 def test_a_hidden_layers_dropout_keeps_and_scales_its_share():

@@ -249,6 +249,19 @@ def test_every_parameter_gets_a_gradient_also_without_objects(samples, precision
     assert all(w.grad.isfinite().all() for w in model.parameters() if w.requires_grad)
 
 
+def test_recomputing_the_decoder_changes_no_gradient():
+    def gradients(with_cp):
+        model.decoder.detection.with_cp = model.decoder.tracking.with_cp = with_cp
+        model.zero_grad()
+        torch.manual_seed(0)
+        sum(model.loss(inputs, pairs()).values()).backward()
+        return [p.grad for p in model.parameters() if p.requires_grad]
+
+    model = small_model(**{"decoder.layer_cfg.ffn_cfg.ffn_drop": 0.5}).train()
+    inputs = torch.randn(2, 2, 3, *SIZE)
+    assert_close(gradients(True), gradients(False))
+
+
 def test_bfloat16_inference_is_near_float32():
     model, image = small_model(**{"test_cfg.score_thr": 0}).eval(), torch.randn(1, 1, 3, *SIZE)
     best = []

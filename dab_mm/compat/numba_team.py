@@ -63,7 +63,9 @@ def _fork(_: Any, start_team: Any, work: Any, parts: Any, arguments: Any) -> tup
 
 
 def _team_member(context: Any, module: Any, job_type: Any, arguments: Any) -> Any:
-    """A function that takes parts of a job, (taken, done, work, parts, arguments), while any last."""
+    """A function that takes parts of a job while any are left. A job is (parts taken, parts done,
+    work, parts, arguments).
+    """
     member = ir.Function(module, ir.FunctionType(ir.VoidType(), [job_type]), "team_member")
     member.linkage = "internal"
     builder = ir.IRBuilder(member.append_basic_block())

@@ -14,7 +14,7 @@ from dab_mm.layers.deformable_attention import MultiScaleDeformableAttention
 from dab_mm.layers.deformable_conv import ModulatedDeformConv
 from dab_mm.layers.deformable_encoder import DeformableEncoder
 from dab_mm.layers.encoder import ScaledPositionEncoder, TransformerEncoder
-from dab_mm.layers.feedforward import FFN, MLP, Linear
+from dab_mm.layers.feedforward import FFN, MLP, Dropout, Linear
 from dab_mm.layers.position import SinePositionalEncoding
 from dab_mm.layers.resnet import ResNet
 from dab_mm.layers.tokens import ImageTokens, PyramidTokens
@@ -25,6 +25,7 @@ __all__ = [
     "ConditionalCrossAttention",
     "ConditionalSelfAttention",
     "DeformableEncoder",
+    "Dropout",
     "ImageTokens",
     "Linear",
     "ModulatedDeformConv",

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dab_mm.errors import InputError
+from dab_mm.layers.feedforward import Dropout
 from dab_mm.ops.attention import attend
 from dab_mm.ops.linear import linear
 from dab_mm.registry import MODELS
@@ -33,7 +34,7 @@ class Attention(nn.Module):
         self.embed_dims = embed_dims
         self.num_heads = num_heads
         self.attn_drop = attn_drop or dropout
-        self.proj_drop = nn.Dropout(proj_drop or dropout)
+        self.proj_drop = Dropout(proj_drop or dropout)
 
     def split_heads(self, x: Tensor) -> Tensor:
         return x.reshape(*x.shape[:-1], self.num_heads, x.shape[-1] // self.num_heads)

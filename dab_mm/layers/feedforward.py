@@ -2,11 +2,12 @@
 
 from itertools import pairwise
 
-import torch
 from mmcv.cnn import build_activation_layer
 from torch import Tensor, nn
 
+from dab_mm.ops.dropout import drop
 from dab_mm.ops.linear import linear
+from dab_mm.ops.onednn import fast_dtype
 from dab_mm.ops.prelu import prelu
 from dab_mm.registry import MODELS, PartConfig
 
@@ -14,6 +15,13 @@ from dab_mm.registry import MODELS, PartConfig
 class Linear(nn.Linear):
     def forward(self, input: Tensor, relu: bool = False) -> Tensor:
         return linear(input, self.weight, self.bias, relu)
+
+
+class Dropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training and 0 < self.p < 1 and fast_dtype(input):
+            return drop(input, self.p)
+        return super().forward(input)
 
 
 class HiddenLayer(nn.Sequential):
@@ -27,7 +35,7 @@ class HiddenLayer(nn.Sequential):
             return dropout(activation(product(input)))
         if isinstance(dropout, nn.Dropout) and dropout.training and dropout.p:
             # In this order, autograd keeps one tensor of floats rather than three.
-            return torch.native_dropout(product(input), dropout.p, True)[0].relu_()
+            return dropout(product(input)).relu_()
         return dropout(product(input, relu=True))
 
 
@@ -62,11 +70,11 @@ class FFN(nn.Module):
         widths = [embed_dims] + [feedforward_channels] * (num_fcs - 1)
         activation = act_cfg or dict(type="ReLU")
         hidden_layers = [
-            HiddenLayer(Linear(*pair), build_activation_layer(activation), nn.Dropout(ffn_drop))
+            HiddenLayer(Linear(*pair), build_activation_layer(activation), Dropout(ffn_drop))
             for pair in pairwise(widths)
         ]
         output_layer = Linear(widths[-1], embed_dims)
-        self.layers = nn.Sequential(*hidden_layers, output_layer, nn.Dropout(ffn_drop))
+        self.layers = nn.Sequential(*hidden_layers, output_layer, Dropout(ffn_drop))
         self.add_identity = add_identity
 
     def forward(self, x: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ import torch
 from mmdet.models.backbones import resnet
 from torch import Tensor, nn
 
-from dab_mm.ops.convolution import Geometry, fused_conv
+from dab_mm.ops.convolution import fused_conv
+from dab_mm.ops.convolution_methods import Geometry
 from dab_mm.ops.onednn import fast_dtype
 from dab_mm.registry import MODELS
 

@@ -1,6 +1,5 @@
 """Multi-head attention on projected queries, keys and values."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -22,8 +21,8 @@ def attend(
     heads joined, [B, Q, heads * V].
     """
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    if fast_dtype(query) and not dropout and attention_numba.takes(query, key, value):
-        heads = attention_numba.attend(query, key, value, key_padding, blocked)
+    if fast_dtype(query) and dropout < 1 and attention_numba.takes(query, key, value):
+        heads = attention_numba.attend(query, key, value, key_padding, dropout, blocked)
     else:
         heads = _by_pytorch(query, key, value, key_padding, dropout, blocked)
     return heads.transpose(1, 2).flatten(2)

@@ -11,7 +11,8 @@ from numba import float32
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dab_mm.ops.blocks import COLUMNS, LANES, accumulate, copy, multiply, multiply_and_add
+from dab_mm.ops.blocks import COLUMNS, LANES, OFF, accumulate, copy, multiply, multiply_and_add
+from dab_mm.ops.dropout import survivors
 from dab_mm.ops.kernels import inlined, kernel, launch, scratch, share
 from dab_mm.ops.vectors import exp2, highest, larger, load, store, total, zeros
 
@@ -25,13 +26,22 @@ def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, key_padding: Tensor | None, blocked: Tensor | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_padding: Tensor | None,
+    dropout: float,
+    blocked: Tensor | None,
 ) -> Tensor:
     """`key_padding` [B, S] is True at keys to leave out, and `blocked` [Q, S] at pairs."""
-    query, key, value = (x.float() if x.stride(3) == 1 else x.float().contiguous() for x in (query, key, value))
+    query, key, value = (
+        x.float() if x.stride(3) == 1 else x.float().contiguous() for x in (query, key, value)
+    )
     key_bias = _bias(key_padding, len(key), key)
     pair_bias = _bias(blocked, 0 if blocked is None else query.shape[2], key)
-    return _Attention.apply(query, key, value, key_bias, pair_bias)
+    kept = survivors(key, *query.shape[:3], key_bias.shape[1] if dropout else 0, dropout=dropout)
+    output = _Attention.apply(query, key, value, key_bias, pair_bias, kept.view(torch.uint8))
+    return output / (1 - dropout) if dropout else output
 
 
 def _bias(left_out: Tensor | None, rows: int, key: Tensor) -> Tensor:
@@ -63,43 +73,56 @@ class _Attention(torch.autograd.Function):
         grads = [_by_token(x, x.shape[3]) for x in inputs[:3]]
         grad = grad if grad.stride(3) == 1 else grad.contiguous()
         launch(_backward, (*inputs, grad, *grads), layout="A")
-        return *grads, None, None
+        return *grads, None, None, None
 
 
 @kernel
 def _forward(arrays: tuple, part: int, parts: int) -> None:
-    query, key, value, key_bias, pair_bias, output = arrays
+    query, key, value, key_bias, pair_bias, kept, output = arrays
     batch, heads, count, _ = query.shape
     room = scratch(_QUERIES_AT_ONCE, key_bias.shape[1])
     first, last = share(batch * heads * count, part, parts)
     for task in range(batch * heads):
-        head, top, bottom = divmod(task, heads), max(0, first - task * count), min(count, last - task * count)
+        head, top, bottom = (
+            divmod(task, heads),
+            max(0, first - task * count),
+            min(count, last - task * count),
+        )
         if top >= bottom:
             continue
         keys_turned, values = _turned(key[head]), _packed(value[head])
         for row in range(top, bottom, _QUERIES_AT_ONCE):
             rows = slice(row, min(row + _QUERIES_AT_ONCE, bottom))
-            weights = _weights(query[head][rows], keys_turned, key_bias[head[0]], pair_bias[rows], room)
-            multiply(weights, values, output[head][rows])
+            weights = _weights(
+                query[head][rows], keys_turned, key_bias[head[0]], pair_bias[rows], room
+            )
+            multiply(_thinned(weights, kept[head][rows], room), values, output[head][rows])
 
 
 @kernel
 def _backward(arrays: tuple, part: int, parts: int) -> None:
-    query, key, value, key_bias, pair_bias, grad, grad_query, grad_key, grad_value = arrays
+    query, key, value, key_bias, pair_bias, kept, grad, grad_query, grad_key, grad_value = arrays
     batch, heads, count, width = query.shape
-    room, more_room = scratch(_QUERIES_AT_ONCE, key_bias.shape[1]), scratch(_QUERIES_AT_ONCE, key_bias.shape[1])
+    room, more_room = (
+        scratch(_QUERIES_AT_ONCE, key_bias.shape[1]),
+        scratch(_QUERIES_AT_ONCE, key_bias.shape[1]),
+    )
     for task in range(*share(batch * heads, part, parts)):
         head = divmod(task, heads)
-        keys, keys_turned, values_turned = _packed(key[head]), _turned(key[head]), _turned(value[head])
+        keys, keys_turned, values_turned = (
+            _packed(key[head]),
+            _turned(key[head]),
+            _turned(value[head]),
+        )
         to_keys, to_values = _cleared(len(keys), width), _cleared(len(keys), value.shape[3])
         for row in range(0, count, _QUERIES_AT_ONCE):
             rows = slice(row, row + _QUERIES_AT_ONCE)
             queries, given = query[head][rows], grad[head][rows]
             weights = _weights(queries, keys_turned, key_bias[head[0]], pair_bias[rows], room)
-            accumulate(weights.T, given, to_values)
+            accumulate(_thinned(weights, kept[head][rows], more_room).T, given, to_values)
             to_scores = more_room[: len(queries)]
             multiply(given, values_turned, to_scores)
-            _through_softmax(weights, to_scores, width**-0.5)
+            _through_softmax(weights, _thinned(to_scores, kept[head][rows], more_room), width**-0.5)
             multiply(to_scores, keys, grad_query[head][rows])
             accumulate(to_scores.T, queries, to_keys)
         copy(to_keys, grad_key[head])
@@ -133,7 +156,7 @@ def _cleared(rows: int, columns: int) -> Any:
 def _weights(queries: Any, keys_turned: Any, key_bias: Any, pair_bias: Any, room: Any) -> Any:
     """The softmax of the scaled scores."""
     scores, columns = room[: len(queries)], range(0, room.shape[1], LANES)
-    multiply_and_add(queries, keys_turned, key_bias, pair_bias, False, scores)
+    multiply_and_add(queries, keys_turned, key_bias, pair_bias, OFF, scores)
     scale = float32(math.log2(math.e) / math.sqrt(len(keys_turned)))
     for row in range(len(scores)):
         tops, sums = load(scores, (row, 0), LANES), zeros(LANES)
@@ -148,6 +171,18 @@ def _weights(queries: Any, keys_turned: Any, key_bias: Any, pair_bias: Any, room
         for column in columns:
             store(scores, (row, column), each * load(scores, (row, column), LANES))
     return scores
+
+
+@inlined
+def _thinned(x: Any, kept: Any, room: Any) -> Any:
+    """Dropout, unless `kept` is empty."""
+    if not kept.size:
+        return x
+    for row in range(len(x)):
+        for column in range(0, x.shape[1], LANES):
+            cell = row, column
+            store(room, cell, load(x, cell, LANES) * load(kept, cell, LANES))
+    return room[: len(x)]
 
 
 @inlined

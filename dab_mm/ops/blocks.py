@@ -3,26 +3,29 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numba import uint64
 from numba.core.codegen import get_host_cpu_features
 
 from dab_mm.ops.kernels import inlined, kernel
-from dab_mm.ops.vectors import load, prefetch, rectified, store, transpose, zeros
+from dab_mm.ops.vectors import load, multiply_add, prefetch, rectified, store, transpose, zeros
 
+FEATURES = get_host_cpu_features()
 # The sums for six rows and so many columns just fit the registers.
-LANES = 64 if "+avx512f" in get_host_cpu_features() else 16
+LANES = 64 if "+avx512f" in FEATURES else 16
 COLUMNS = min(32, LANES)  # a product has a multiple of so many
+OFF = np.False_  # for Python's own False, Numba would compile a function once more
 LINE = 16  # floats in a line of the cache
 
 
 @inlined
 def multiply(a: Any, b: Any, y: Any) -> None:
-    multiply_and_add(a, b, y[:0, 0], y[:0], False, y)
+    multiply_and_add(a, b, y[:0, 0], y[:0], OFF, y)
 
 
 @inlined
 def accumulate(a: Any, b: Any, y: Any) -> None:
-    multiply_and_add(a, b, y[:0, 0], y, False, y)
+    multiply_and_add(a, b, y[:0, 0], y, OFF, y)
 
 
 @kernel
@@ -50,12 +53,12 @@ def _tile_of(lanes: int) -> Callable:
             if k % LINE == 0:
                 _fetch_for_the_tile_below(a, addend, y, top + 6, left, k, lanes)
             vector, column = load(b, (k, left), lanes), uint64(k)
-            p += a[rows[0], column] * vector
-            q += a[rows[1], column] * vector
-            r += a[rows[2], column] * vector
-            s += a[rows[3], column] * vector
-            t += a[rows[4], column] * vector
-            u += a[rows[5], column] * vector
+            p = multiply_add(a[rows[0], column], vector, p)
+            q = multiply_add(a[rows[1], column], vector, q)
+            r = multiply_add(a[rows[2], column], vector, r)
+            s = multiply_add(a[rows[3], column], vector, s)
+            t = multiply_add(a[rows[4], column], vector, t)
+            u = multiply_add(a[rows[5], column], vector, u)
         for row in range(top, min(top + 6, len(y))):
             value = p + load(addend, (row, left), lanes) if len(addend) else p
             store(y, (row, left), rectified(value) if relu else value)

@@ -12,10 +12,10 @@ from dab_mm.compat.numba_team import in_parallel
 
 # All of `fastmath=True` but its promise that no value is NaN or infinite.
 FREEDOMS = ("contract", "reassoc", "nsz")
-_OPTIONS: dict[str, Any] = dict(error_model="numpy", fastmath=set(FREEDOMS))
+_OPTIONS: dict[str, Any] = dict(error_model="numpy", fastmath=set(FREEDOMS), no_cfunc_wrapper=True)
 
 kernel = numba.njit(cache=True, nogil=True, **_OPTIONS)
-inlined = numba.njit(forceinline=True, **_OPTIONS)
+inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 
 
 def launch(work: Callable, tensors: tuple[Tensor, ...], *settings: Any, layout: str = "C") -> None:

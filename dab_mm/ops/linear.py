@@ -9,20 +9,23 @@ from torch.autograd.function import once_differentiable
 
 from dab_mm.ops.memory import empty
 from dab_mm.ops.onednn import fast_dtype, needs_grad
-from dab_mm.ops.products import product
+from dab_mm.ops.products import product, rounded_product, takes_rounded
 
 # Below this many multiplications, the cost of a call outweighs its speed.
 _SMALLEST_PRODUCT = 2**22
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
-    """The same as `F.linear`, followed by ReLU if asked."""
-    if fast_dtype(x) != torch.float32 or x.numel() * weight.shape[0] < _SMALLEST_PRODUCT:
-        y = F.linear(x, weight, bias)
-        return F.relu(y, inplace=not y.requires_grad) if relu else y
-    if needs_grad(x, weight, bias):
-        return _Linear.apply(x, weight, bias, relu)
-    return _forward(x, weight, bias, relu)
+    """The same as `F.linear`, followed by ReLU if asked. Under autocast it may return float32."""
+    if (dtype := fast_dtype(x)) and x.numel() * len(weight) >= _SMALLEST_PRODUCT:
+        tracked = needs_grad(x, weight, bias)
+        if dtype == torch.float32:
+            return (_Linear.apply if tracked else _forward)(x, weight, bias, relu)
+        if not tracked and weight.dtype == torch.float32 and takes_rounded(x, weight, bias):
+            y = rounded_product(x.reshape(-1, x.shape[-1]), weight, bias, relu)
+            return y.view(*x.shape[:-1], -1)
+    y = F.linear(x, weight, bias)
+    return F.relu(y, inplace=not y.requires_grad) if relu else y
 
 
 def relu_gradient(grad_output: Tensor, y: Tensor) -> Tensor:

@@ -7,13 +7,14 @@ cost more than the arithmetic that fills it.
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-LARGE = 2**24  # bytes of a result for which that is worth a copy
 _SMALLEST = 2**21
 _KEPT_FOR = 2000  # requests: those of a few training steps
 _ALIGNMENT = 64
@@ -61,9 +62,21 @@ def pixels(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1)
 
 
+def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Contiguous, too."""
+    if x.dtype == dtype and x.is_contiguous():
+        return x
+    return empty(x, *x.shape, dtype=dtype).copy_(x)
+
+
 def zeros(like: Tensor) -> Tensor:
     """In float32."""
     return empty(like, *like.shape, dtype=torch.float32).zero_()
+
+
+def recomputed(function: Callable) -> Callable:
+    """A form of `function` that keeps only its inputs for the backward pass."""
+    return partial(checkpoint, function, use_reentrant=False)
 
 
 def in_parts(function: Callable, tensors: Sequence[Tensor], parts: int, axis: int) -> Tensor:

@@ -9,12 +9,15 @@ import math
 import torch
 from torch import Tensor
 
-from dab_mm.ops.blocks import COLUMNS, LANES, copy, multiply_and_add
+from dab_mm.compat.openmp import START_TEAM
+from dab_mm.ops.blocks import COLUMNS, FEATURES, LANES, copy, multiply_and_add
 from dab_mm.ops.kernels import inlined, kernel, launch, scratch, share
-from dab_mm.ops.memory import empty
+from dab_mm.ops.memory import converted, empty
 
 # A block of the second factor stays in a core's cache while the rows of the first pass by.
 _BLOCK = 2**17 if LANES == 64 else 2**16
+# Where there is AMX, oneDNN is the faster in bfloat16.
+_ROUNDING_PAYS = "+avx512bf16" in FEATURES and "+amx-bf16" not in FEATURES
 _NO_BIAS, _NO_ADDEND = (torch.empty([0] * n, dtype=torch.float32, device="cpu") for n in (1, 2))
 
 
@@ -28,7 +31,8 @@ def product(
 ) -> Tensor:
     """``relu(a @ b + bias + addend)``, without autograd. `out` is contiguous, and may be `addend`.
 
-    What the kernel doesn't take, and any misfit, is left to PyTorch.
+    What the kernel doesn't take, and any misfit, is left to PyTorch. So is everything where there
+    is no team to borrow: starting threads would take longer than most products.
     """
     (rows, depth), columns = a.shape, b.shape[1]
     shapes = (rows, depth), (depth, columns), (columns,), (rows, columns), (rows, columns)
@@ -36,7 +40,7 @@ def product(
         x is None or (x.shape == shape and x.dtype == torch.float32 and x.is_cpu)
         for x, shape in zip((a, b, bias, addend, out), shapes, strict=True)
     )
-    if not (fits and rows * depth * columns) or columns % COLUMNS:
+    if not (START_TEAM and fits and rows * depth * columns) or columns % COLUMNS:
         y = a @ b if bias is None else torch.addmm(bias, a, b)
         y = y if addend is None else y.add_(addend)
         y = y.relu_() if relu else y
@@ -46,6 +50,22 @@ def product(
     addend = _NO_ADDEND if addend is None else addend.contiguous()
     launch(_multiply, (a, b, bias, addend, y), relu, layout="A")
     return y
+
+
+def rounded_product(a: Tensor, b: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+    """``relu(a @ b.T + bias)`` in float32, of `a` and `b` rounded to bfloat16."""
+    a, b = (converted(x, torch.bfloat16) for x in (a, b))
+    y = empty(a, len(a), len(b), dtype=torch.float32)
+    bias = _NO_BIAS if bias is None else bias.float().contiguous()
+    pairs = a.view(torch.int32), b.view(torch.float32).T
+    launch(_multiply, (*pairs, bias, _NO_ADDEND, y), relu, layout="A")
+    return y
+
+
+def takes_rounded(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    outputs, inputs = weight.shape
+    fit = x.shape[-1] == inputs and (bias is None or bias.shape == (outputs,))
+    return _ROUNDING_PAYS and fit and not (inputs % 2 or outputs % COLUMNS)
 
 
 def transposed(x: Tensor) -> Tensor:
@@ -69,7 +89,7 @@ def _multiply(arrays: tuple, relu: bool, part: int, parts: int) -> None:
     a, b, bias, addend, y = arrays
     top, bottom, left, right = _share_of(y.shape, part, parts)
     # Each column of a transposed `a` is another line, and few of those fit the cache together.
-    deepest = 512 if a.strides[1] == a.itemsize else 256
+    deepest = 512 if a.strides[1] == a.itemsize else 128
     depth = math.ceil(len(b) / math.ceil(len(b) / deepest))
     width = _BLOCK // depth // LANES * LANES
     rows, block = slice(top, bottom), scratch(depth, min(width, right - left))

@@ -42,7 +42,9 @@ def _pointer(context: Any, builder: Any, kind: Any, array: Any, index: Any, lane
     start = fields.data
     if isinstance(index.type, ir.ArrayType):
         row, index = unpack_tuple(builder, index)
-        start = pointer_add(builder, start, builder.mul(row, unpack_tuple(builder, fields.strides)[0]))
+        start = pointer_add(
+            builder, start, builder.mul(row, unpack_tuple(builder, fields.strides)[0])
+        )
     vector = ir.VectorType(context.get_data_type(kind.dtype), lanes)
     return builder.bitcast(builder.gep(start, [index]), vector.as_pointer())
 
@@ -54,15 +56,17 @@ def _call(builder: Any, name: str, result: Any, *values: Any, **options: Any) ->
 
 @intrinsic(prefer_literal=True)
 def load(_: Any, array: Any, index: Any, lanes: Any) -> tuple:
-    """int16 stands for bfloat16."""
+    """int16 stands for bfloat16. Bytes give their values."""
     vector = _Vector(count := lanes.literal_value)
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         found = builder.load(
-            _pointer(context, builder, array, values[0], values[1], count), align=2
+            _pointer(context, builder, array, values[0], values[1], count), align=1
         )
         if array.dtype == types.int16:
             found = builder.shl(builder.zext(found, vector.integers), vector.integers([16] * count))
+        if array.dtype == types.uint8:
+            return builder.uitofp(found, vector.floats)
         return builder.bitcast(found, vector.floats)
 
     return vector(array, _index_type(index), lanes), emit
@@ -82,7 +86,9 @@ def prefetch(_: Any, array: Any, index: Any) -> tuple:
     """Start to fetch a line from memory. It may lie outside the array."""
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
-        place = builder.bitcast(_pointer(context, builder, array, values[0], values[1], 1), voidptr_t)
+        place = builder.bitcast(
+            _pointer(context, builder, array, values[0], values[1], 1), voidptr_t
+        )
         data_to_read_into_l2 = map(_INTEGER, (0, 2, 1))
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), place, *data_to_read_into_l2)
 
@@ -96,7 +102,9 @@ def transpose(_: Any, source: Any, corner: Any, target: Any, to: Any) -> tuple:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
         def places(kind: Any, array: Any, first: Any) -> list:
             top = builder.extract_value(first, 0)
-            cells = (builder.insert_value(first, builder.add(top, top.type(n)), 0) for n in range(16))
+            cells = (
+                builder.insert_value(first, builder.add(top, top.type(n)), 0) for n in range(16)
+            )
             return [_pointer(context, builder, kind, array, cell, 16) for cell in cells]
 
         rows = [builder.load(place, align=4) for place in places(source, *values[:2])]
@@ -154,6 +162,39 @@ def exp2(_: Any, vector: Any) -> tuple:
     return vector(vector), emit
 
 
+@intrinsic
+def multiply_add(_: Any, number: Any, vector: Any, sums: Any) -> tuple:
+    """``number * vector + sums``. An int32 `number` stands for two bfloat16, as each lane of
+    `vector` then does, and both products are added. That needs AVX-512's bfloat16.
+    """
+
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        first, second, added = values
+        count = vector.floats.count
+        if number != types.int32:
+            return builder.fadd(builder.fmul(_spread(builder, first, count), second), added)
+        second, register, parts = builder.bitcast(second, vector.integers), _Vector(16), []
+        for start in range(0, count, 16):
+            lanes = register.integers([*range(start, start + 16)])
+            operands = [builder.shuffle_vector(x, x, lanes) for x in (added, second)]
+            name = "llvm.x86.avx512bf16.dpbf16ps.512"
+            parts.append(
+                _call(builder, name, register.floats, *operands, _spread(builder, first, 16))
+            )
+        while len(parts) > 1:
+            low, high, *parts = parts
+            both = range(2 * low.type.count)
+            parts.append(builder.shuffle_vector(low, high, _Vector(len(both)).integers([*both])))
+        return parts[0]
+
+    return vector(number, vector, vector), emit
+
+
+def _spread(builder: Any, number: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.VectorType(number.type, lanes)(None), number, _INTEGER(0))
+    return builder.shuffle_vector(first, first, _Vector(lanes).integers(None))
+
+
 def _reduction(instruction: str, *start: Any) -> Callable:
     @intrinsic
     def reduce(_: Any, vector: Any) -> tuple:
@@ -176,8 +217,7 @@ def _define(operation: Callable, instruction: str) -> None:
             first, second = values
             if left != vector:
                 number = context.cast(builder, first, left, types.float32)
-                first = builder.insert_element(vector.floats(None), number, _INTEGER(0))
-                first = builder.shuffle_vector(first, first, vector.integers(None))
+                first = _spread(builder, number, vector.floats.count)
             return getattr(builder, instruction)(first, second, flags=FREEDOMS)
 
         return vector(left, vector), emit

@@ -45,10 +45,6 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor, relu: bool, flip: bool = F
     return y
 
 
-def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
-    return convolve(grad, weight.transpose(0, 1), grad.new_zeros(weight.shape[1]), False, flip=True)
-
-
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """The convolution's steps, transposed and in reverse: the 36 products sum over the tiles."""
     tiles = len(x) * -(-x.shape[2] // 4) * -(-x.shape[3] // 4)
@@ -56,7 +52,9 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     launch(_transform_map, (pixels(grad).contiguous(), grads.flatten(1)), True)
     launch(_transform_map, (pixels(x).contiguous(), patches.flatten(1)), False)
     kernels = empty(x, 36, grad.shape[1], x.shape[1])
-    for entry, grad_entry, patch_entry in zip(kernels, grads[:, :tiles], patches[:, :tiles], strict=True):
+    for entry, grad_entry, patch_entry in zip(
+        kernels, grads[:, :tiles], patches[:, :tiles], strict=True
+    ):
         product(grad_entry.T, patch_entry, out=entry)
     spread = x.new_tensor(_TAPS)
     taps = product(torch.kron(spread, spread).T, kernels.flatten(1))
@@ -74,7 +72,9 @@ def _transform_kernels(arrays: tuple, flip: bool, part: int, parts: int) -> None
         for lane in range(LANES):
             for i in range(3):
                 for j in range(3):
-                    taps[i, j, lane] = weight[np.uint64(panel * LANES + lane), np.uint64(channel), i, j]
+                    taps[i, j, lane] = weight[
+                        np.uint64(panel * LANES + lane), np.uint64(channel), i, j
+                    ]
         for j in range(3):
             _spread_taps(taps, j * LANES, 3 * LANES, half_done, j * LANES, 3 * LANES)
         for i in range(6):

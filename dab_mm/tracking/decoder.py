@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dab_mm.layers import FFN, Linear, PyramidTokens
+from dab_mm.layers import FFN, Dropout, Linear, PyramidTokens
 from dab_mm.layers.deformable_encoder import DeformableLayer
+from dab_mm.ops.memory import recomputed
 from dab_mm.registry import MODELS, PartConfig
 
 # From queries [B, Q, D] and their reference points [B, Q, levels, 2] to every layer's output.
@@ -33,7 +34,7 @@ class LinearQueryNetwork(nn.Module):
     def __init__(self, embed_dims: int, dropout: float = 0.1) -> None:
         super().__init__()
         self.linear = Linear(embed_dims, embed_dims)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.dropout(self.linear(tokens, relu=True)).to(tokens.dtype)
@@ -42,8 +43,9 @@ class LinearQueryNetwork(nn.Module):
 class CrossDecoder(nn.Module):
     """It has no self-attention, so a query gives the same output with or without the others."""
 
-    def __init__(self, num_layers: int, layer_cfg: PartConfig) -> None:
+    def __init__(self, num_layers: int, layer_cfg: PartConfig, with_cp: bool) -> None:
         super().__init__()
+        self.with_cp = with_cp
         self.layers: Any = nn.ModuleList(DeformableLayer(**layer_cfg) for _ in range(num_layers))
 
     def forward(self, memory: PyramidTokens) -> Reader:
@@ -52,7 +54,8 @@ class CrossDecoder(nn.Module):
         def read(queries: Tensor, reference: Tensor) -> list[Tensor]:
             outputs = [queries]
             for layer, layer_values in zip(self.layers, values, strict=True):
-                outputs.append(layer(layer_values, memory.sizes, outputs[-1], queries, reference))
+                run = recomputed(layer) if self.with_cp and self.training else layer
+                outputs.append(run(layer_values, memory.sizes, outputs[-1], queries, reference))
             return outputs[1:]
 
         return read
@@ -60,12 +63,15 @@ class CrossDecoder(nn.Module):
 
 @MODELS.register_module()
 class DualDeformableDecoder(nn.Module):
-    """Two decoders: `detection` reads the current frame, and `tracking` the previous one."""
+    """Two decoders: `detection` reads the current frame, and `tracking` the previous one.
 
-    def __init__(self, num_layers: int, layer_cfg: PartConfig) -> None:
+    `with_cp` saves memory in training by running each layer again in the backward pass.
+    """
+
+    def __init__(self, num_layers: int, layer_cfg: PartConfig, with_cp: bool = False) -> None:
         super().__init__()
-        self.detection = CrossDecoder(num_layers, layer_cfg)
-        self.tracking = CrossDecoder(num_layers, layer_cfg)
+        self.detection = CrossDecoder(num_layers, layer_cfg, with_cp)
+        self.tracking = CrossDecoder(num_layers, layer_cfg, with_cp)
 
     def forward(self, memory: PyramidTokens, previous: PyramidTokens) -> tuple[Reader, Reader]:
         return self.detection(memory), self.tracking(previous)

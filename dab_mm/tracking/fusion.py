@@ -1,15 +1,16 @@
 """From a decoder's tokens of every level to one map, twice as fine as the finest level."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from dab_mm.layers import ModulatedDeformConv
 from dab_mm.layers.cells import LazyMap
+from dab_mm.ops.memory import empty_map, recomputed
+from dab_mm.ops.onednn import fast_dtype, needs_grad
 from dab_mm.registry import MODELS
 
 
@@ -20,13 +21,24 @@ class FusionBlock(nn.Module):
         self.norm = nn.BatchNorm2d(out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.conv(x)).relu_()
+        return self._activate(self.conv(x))
+
+    def on_doubled(self, x: Tensor) -> Tensor:
+        """That map is the network's largest, so training makes it twice and keeps none."""
+
+        def convolve(x: Tensor) -> Tensor:
+            return self.conv(_upsample(x, _doubled(x.shape[2:])))
+
+        return self._activate((recomputed(convolve) if self.training else convolve)(x))
 
     def lazily(self, x: LazyMap) -> LazyMap:
         def compute(cells: Tensor) -> Tensor:
-            return self.norm(self.conv.at(x, cells)[:, :, None, None]).flatten(1).relu_()
+            return self._activate(self.conv.at(x, cells)[:, :, None, None]).flatten(1)
 
         return LazyMap(x.size, compute)
+
+    def _activate(self, convolved: Tensor) -> Tensor:
+        return self.norm(convolved).relu_()
 
 
 @MODELS.register_module()
@@ -42,12 +54,7 @@ class DeformableFusion(nn.Module):
         self.output_block = FusionBlock(embed_dims, out_channels)
 
     def forward(self, levels: Sequence[Tensor]) -> Tensor:
-        def convolved(x: Tensor) -> Tensor:
-            return self.output_block.conv(_upsample(x, _doubled(x.shape[2:])))
-
-        # The upsampled map is the network's largest, so training makes it twice and keeps none.
-        run = partial(checkpoint, convolved, use_reentrant=False) if self.training else convolved
-        return self.output_block.norm(run(self._merge(levels))).relu_()
+        return self.output_block.on_doubled(self._merge(levels))
 
     def lazily(
         self, size: tuple[int, int], finest: Callable[[Tensor], Tensor], coarser: Sequence[Tensor]
@@ -69,4 +76,7 @@ def _doubled(size: Sequence[int]) -> tuple[int, int]:
 
 
 def _upsample(x: Tensor, size: Sequence[int]) -> Tensor:
-    return F.interpolate(x, size, mode="bilinear", align_corners=True)
+    if needs_grad(x) or not fast_dtype(x):
+        return F.interpolate(x, size, mode="bilinear", align_corners=True)
+    x = x.contiguous(memory_format=torch.channels_last)
+    return torch.ops.aten.upsample_bilinear2d(x, size, True, out=empty_map(x, *x.shape[:2], *size))

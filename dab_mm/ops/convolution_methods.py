@@ -1,0 +1,146 @@
+"""The ways to compute a convolution and its gradients, on channels-last CPU tensors."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dab_mm.ops import winograd
+from dab_mm.ops.memory import as_map, converted, empty_map, pixels
+from dab_mm.ops.products import product, transposed
+
+LARGE = 2**24  # bytes of an output for which recycled memory is worth clearing
+
+
+class Geometry(NamedTuple):
+    """A convolution's settings, in the order that oneDNN's operators take them."""
+
+    padding: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    @staticmethod
+    def of(conv: Any) -> "Geometry":
+        return Geometry(conv.padding, conv.stride, conv.dilation, conv.groups)
+
+    def output_size(self, x: Tensor, weight: Tensor) -> list[int]:
+        axes = zip(x.shape[2:], weight.shape[2:], *self[:3], strict=True)
+        return [
+            (n + 2 * pad - apart * (taps - 1) - 1) // step + 1 for n, taps, pad, step, apart in axes
+        ]
+
+
+_SAME_SIZE = Geometry((1, 1), (1, 1), (1, 1), 1)
+
+
+def best_method(x: Tensor, weight: Tensor, geometry: Geometry, has_shortcut: bool) -> "OneDNN":
+    is_pointwise = weight.shape[2:] == (1, 1) and not any(geometry.padding)
+    if geometry.groups > 1:
+        method = OneDNN
+    elif is_pointwise and x.dtype == torch.float32:
+        method = Pointwise
+    elif geometry == _SAME_SIZE and not has_shortcut and winograd.pays(x, weight):
+        method = Winograd
+    else:
+        method = OneDNN if geometry.stride == (1, 1) else Strided
+    return method(x, weight, geometry)
+
+
+@dataclass
+class OneDNN:
+    x: Tensor
+    weight: Tensor
+    geometry: Geometry
+
+    def output(self, bias: Tensor, relu: bool, shortcut: Tensor | None, overwrite: bool) -> Tensor:
+        """With `overwrite`, it may take the place of `shortcut`."""
+        x, weight = self.x, self.weight.contiguous(memory_format=torch.channels_last)
+        operands = x, weight, bias, *self.geometry
+        shape = torch.Size([len(x), len(weight), *self.geometry.output_size(x, weight)])
+        if shortcut is not None:
+            onto = shortcut if overwrite else empty_map(x, *shape).copy_(shortcut)
+        elif shape.numel() * x.element_size() >= LARGE:
+            onto = empty_map(x, *shape).zero_()
+        else:
+            activation = "relu" if relu else "none"
+            return torch.ops.mkldnn._convolution_pointwise.default(*operands, activation, [], "")
+        return torch.ops.mkldnn._convolution_pointwise_.binary(
+            onto, *operands, "add", 1.0, "relu" if relu else None, [], ""
+        )
+
+    def input_gradient(self, grad: Tensor) -> Tensor:
+        return self._gradients(grad, [True, False, False])[0]
+
+    def weight_gradient(self, grad: Tensor) -> Tensor:
+        return self._gradients(grad, [False, True, False])[1]
+
+    def _gradients(self, grad: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:
+        padding, stride, dilation, groups = self.geometry
+        settings = stride, padding, dilation, False, [0, 0], groups
+        return torch.ops.aten.convolution_backward(
+            grad, self.x, self.weight, None, *settings, wanted
+        )
+
+
+class Strided(OneDNN):
+    def weight_gradient(self, grad: Tensor) -> Tensor:
+        """A product for each tap, with the pixels that it sees: up to five times oneDNN's speed."""
+        (pad_y, pad_x), (stride_y, stride_x), (dilation_y, dilation_x), _ = self.geometry
+        x, (batch, channels, height, width) = self.x, self.x.shape
+        if pad_y or pad_x:
+            x = empty_map(x, batch, channels, height + 2 * pad_y, width + 2 * pad_x).zero_()
+            x[:, :, pad_y : pad_y + height, pad_x : pad_x + width] = self.x
+        taps = []
+        for row, column in itertools.product(*map(range, self.weight.shape[2:])):
+            seen = x[:, :, row * dilation_y :: stride_y, column * dilation_x :: stride_x]
+            taps.append(product(_rows(grad).T, _rows(seen[:, :, : grad.shape[2], : grad.shape[3]])))
+        return transposed(torch.stack(taps).flatten(1)).view(self.weight.shape)
+
+
+class Pointwise(OneDNN):
+    """A matrix product on the pixels or, with a stride, on some of them."""
+
+    def output(self, bias: Tensor, relu: bool, shortcut: Tensor | None, overwrite: bool) -> Tensor:
+        seen, addend = self._seen(self.x), None if shortcut is None else _rows(shortcut)
+        out = addend if overwrite else None
+        return _map_like(
+            seen, product(_rows(seen), self.weight.flatten(1).T, bias, addend, relu, out)
+        )
+
+    def input_gradient(self, grad: Tensor) -> Tensor:
+        seen = _map_like(grad, product(_rows(grad), self.weight.flatten(1)))
+        if seen.shape == self.x.shape:
+            return seen
+        whole = empty_map(self.x, *self.x.shape).zero_()
+        self._seen(whole).copy_(seen)
+        return whole
+
+    def weight_gradient(self, grad: Tensor) -> Tensor:
+        return product(_rows(grad).T, _rows(self._seen(self.x))).view(self.weight.shape)
+
+    def _seen(self, x: Tensor) -> Tensor:
+        return x[:, :, :: self.geometry.stride[0], :: self.geometry.stride[1]]
+
+
+class Winograd(OneDNN):
+    def output(self, bias: Tensor, relu: bool, shortcut: Tensor | None, overwrite: bool) -> Tensor:
+        return winograd.convolve(self.x, self.weight, bias, relu)
+
+    def input_gradient(self, grad: Tensor) -> Tensor:
+        no_bias = grad.new_zeros(self.x.shape[1])
+        return winograd.convolve(grad, self.weight.transpose(0, 1), no_bias, relu=False, flip=True)
+
+    def weight_gradient(self, grad: Tensor) -> Tensor:
+        return winograd.weight_gradient(grad, self.x)
+
+
+def _rows(x: Tensor) -> Tensor:
+    """A row for each pixel."""
+    return converted(pixels(x), x.dtype).flatten(0, 2)
+
+
+def _map_like(x: Tensor, rows: Tensor) -> Tensor:
+    return as_map(rows.view(len(x), *x.shape[2:], rows.shape[1]))

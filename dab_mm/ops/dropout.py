@@ -1,0 +1,22 @@
+"""Dropout for the CPU, where PyTorch draws its random numbers one for each element."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_LEVELS = 2**16  # a probability is rounded to so many
+
+
+def survivors(like: Tensor, *shape: int, dropout: float) -> Tensor:
+    """A random mask, four elements to a number from PyTorch's generator."""
+    count = math.prod(shape)
+    numbers = like.new_empty(math.ceil(count / 4), dtype=torch.int64).random_(-(2**63), None)
+    highest = max(1, round((1 - dropout) * _LEVELS)) - 1 - _LEVELS // 2
+    return numbers.view(torch.int16)[:count].view(shape) <= highest
+
+
+def drop(x: Tensor, dropout: float) -> Tensor:
+    """For a `dropout` below 1."""
+    kept = survivors(x, *x.shape, dropout=dropout)
+    return (x * kept.view(torch.uint8)).div_(1 - dropout)
