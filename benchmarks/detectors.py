@@ -1,7 +1,7 @@
 """The detectors beside MMDetection's, transformers' and ONNX Runtime, with the same weights.
 
 Inference goes from pixels to scored boxes, and a training step is forward, loss and backward.
-Dropout is off, so that losses can be compared.
+Unless a row says so, dropout is off, so that losses can be compared.
 """
 
 from collections.abc import Callable, Iterator
@@ -46,12 +46,14 @@ class Case(NamedTuple):
     varied: bool = False  # each image's sides differ from `size` by up to a fifth
     bfloat16: bool = False
     device: str = "cpu"
+    dropout: bool = False
 
     @property
     def name(self) -> str:
         size = f"{self.batch_size} x {'about ' * self.varied}{self.size[0]}x{self.size[1]}"
         work = "training" if self.training else "inference"
-        return f"{self.model} {work}, {size}{', bfloat16' * self.bfloat16}"
+        extras = ", bfloat16" * self.bfloat16 + ", its config's dropout" * self.dropout
+        return f"{self.model} {work}, {size}{extras}"
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device, torch.bfloat16, enabled=self.bfloat16)
@@ -70,6 +72,7 @@ CASES = [
     Case(DAB, *TRAINING, varied=True),
     Case(DAB, True, 8, (240, 320)),
     *(Case(model, *work) for model in list(STOCK_CONFIGS)[1:] for work in (INFERENCE, TRAINING)),
+    Case("Conditional DETR", *TRAINING, dropout=True),
     Case(DEFORMABLE, *INFERENCE, bfloat16=True),
     Case(DEFORMABLE, False, 8, (240, 320), varied=True),
 ]
@@ -78,7 +81,7 @@ CASES = [
 def rows(folder: Path, cases: list[Case] = CASES) -> Iterator[Row]:
     for case in cases:
         peers = {"stock": stock}
-        if case.model in IN_TRANSFORMERS:
+        if case.model in IN_TRANSFORMERS and not case.dropout:
             peers["transformers"] = in_transformers
         if case == CASES[0]:
             peers["ONNX Runtime"] = in_onnx_runtime
@@ -150,7 +153,7 @@ def _steps(
 
 
 def _built(config: Any, case: Case, folder: Path) -> Any:
-    for part in dicts_in(config):
+    for part in () if case.dropout else dicts_in(config):
         part.update(dict.fromkeys(part.keys() & {"dropout", "attn_drop", "ffn_drop"}, 0.0))
     model = MODELS.build(config)
     if case.model != DEFORMABLE:
@@ -168,7 +171,7 @@ def _in_mmdetection(config: Any, case: Case, folder: Path) -> Steps:
             return model.parse_losses(losses)[0]
         return torch.stack([s.pred_instances.scores[:COMPARED] for s in model.test_step(batch)])
 
-    return _steps(case, model, forward, compare=case.model != DEFORMABLE)
+    return _steps(case, model, forward, compare=case.model != DEFORMABLE and not case.dropout)
 
 
 def ours(case: Case, folder: Path) -> Steps:

@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 from unittest.mock import MagicMock, patch
 
@@ -29,7 +29,6 @@ from torch import Tensor
 from dab_mm.ops.linear import linear
 
 OURS = "dab-mm"
-HAS_BFLOAT16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 Outputs = list[Tensor] | None  # None where there is nothing to compare
 Steps = Iterator[Callable[[], Outputs]]  # what happens between two calls is not timed
@@ -93,14 +92,16 @@ def _operations() -> int:
 
     work, counter = next(_steps[0]), FlopCounterMode(display=False)
     counter.mod_tracker = MagicMock(parents={"Global"})  # it fails on views of parameters
-    with patch("dab_mm.ops.onednn._FAST_DTYPES", ()), sdpa_kernel(SDPBackend.MATH), counter:
+    with patch("dab_mm.ops.fast_path._FAST_DTYPES", ()), sdpa_kernel(SDPBackend.MATH), counter:
         work()
     return counter.get_total_flops()
 
 
 def _best_rate(dtype: torch.dtype) -> float:
     x, weight = torch.randn(2048, 1024, dtype=dtype), torch.randn(1024, 1024, dtype=dtype)
-    return 2**32 / min(timeit.repeat(lambda: linear(x, weight), number=1, repeat=100))
+    onednn = partial(torch.ops.mkldnn._linear_pointwise, x, weight, None, "none", [], "")
+    ways = partial(linear, x, weight), partial(torch.mm, x, weight.T), onednn
+    return 2**32 / min(min(timeit.repeat(way, number=1, repeat=100)) for way in ways)
 
 
 @cache

@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness import HAS_BFLOAT16, matrix_rate, print_table
+from harness import matrix_rate, print_table
 
 # isort: split
 import detectors
@@ -15,6 +15,8 @@ import operators
 import scoring
 import torch
 import transcenter
+
+from dab_mm.ops.fast_path import HAS_BFLOAT16
 
 
 def main() -> None:

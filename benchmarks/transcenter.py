@@ -71,9 +71,7 @@ def our_frames(peaks: int, precision: str, device: str = "cpu") -> Steps:
         found = sample.pred_instances
         earlier = (found.bboxes[:, :2] + found.bboxes[:, 2:]) / 2 + found.displacements
         # In bfloat16, nearly equal peaks change places.
-        return [found.scores.logit(), earlier.sort(0).values / STRIDE][
-            : 2 if precision == "fp32" else 1
-        ]
+        return [found.scores, earlier.sort(0).values / STRIDE][: 2 if precision == "fp32" else 1]
 
     model.to(device)
     return (partial(step, image) for image in cycle(two_frames(FRAME).to(device)))
@@ -90,7 +88,7 @@ def stock_frames(peaks: int, compared: int) -> Steps:
         scores, best = (heatmap * is_peak).flatten().topk(peaks)
         cells = torch.stack([best % heatmap.shape[3], best // heatmap.shape[3]], 1)
         earlier = cells + maps["displacement"].flatten(2)[0, :, best].T
-        return [scores.logit(), earlier.sort(0).values][:compared]
+        return [scores, earlier.sort(0).values][:compared]
 
     return (partial(step, image) for image in cycle(two_frames(FRAME)))
 

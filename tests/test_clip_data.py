@@ -145,6 +145,8 @@ def test_folders_as_people_keep_them(images, first, tmp_path):
     for settings in ("\ufeff" + SETTINGS, SETTINGS.replace("12.5", '"12.5"')):
         (folder / "seqinfo.ini").write_text(settings)
         assert read_sequence(folder).frame_rate == 12.5
+    (folder / "seqinfo.ini").rename(folder / "SeqInfo.INI")
+    assert read_sequence(folder).frame_rate == 12.5
 
 
 def test_mot17s_copies_are_one_clip_unless_their_detections_are_used(tmp_path):

@@ -15,12 +15,12 @@ from dab_mm.ops.attention import attend
 from dab_mm.ops.convolution import fused_conv
 from dab_mm.ops.convolution_methods import LARGE, Geometry
 from dab_mm.ops.dropout import survivors
+from dab_mm.ops.fast_path import fast_dtype
 from dab_mm.ops.linear import linear
-from dab_mm.ops.onednn import fast_dtype
 from dab_mm.ops.prelu import prelu
 from dab_mm.ops.products import product, takes_rounded
 
-needs_onednn = pytest.mark.skipif(not fast_dtype(torch.zeros(1)), reason="needs an x86 CPU")
+needs_fast_path = pytest.mark.skipif(not fast_dtype(torch.zeros(1)), reason="needs an x86 CPU")
 
 
 def eighths(*shape):
@@ -109,7 +109,7 @@ def test_in_bfloat16_only_a_linear_layers_factors_are_rounded(inputs):
     assert (found - expected).norm() <= 1e-6 * expected.norm()
 
 
-@needs_onednn
+@needs_fast_path
 @given(
     size=st.tuples(
         st.integers(1, 2), st.sampled_from([8, 32]), st.integers(1, 13), st.integers(1, 13)
@@ -139,7 +139,7 @@ def test_convolution(size, kernel, stride, dilation, groups, outputs, relu, with
     assert_same_function(fast, plain, x, weight, bias, *shortcuts)
 
 
-@needs_onednn
+@needs_fast_path
 @given(
     size=st.tuples(st.integers(1, 3), st.integers(16, 45), st.integers(16, 45)),
     channels=st.tuples(*[st.sampled_from([64, 128])] * 2),
@@ -160,7 +160,7 @@ def test_winograd_convolution(size, channels, threads):
     torch.testing.assert_close(fast(x, weight, bias, relu=True), plain.relu(), equal_nan=True)
 
 
-@needs_onednn
+@needs_fast_path
 def test_a_large_convolution_on_recycled_memory():
     x = torch.randn(2, 8, 131, 127).contiguous(memory_format=torch.channels_last)
     tensors = [x, torch.randn(160, 8, 3, 3), torch.randn(160)]
@@ -210,7 +210,7 @@ def test_attention_to_extreme_scores_padding_and_nan():
     torch.testing.assert_close(found, expected.float(), rtol=0, atol=1e-3, equal_nan=True)
 
 
-@needs_onednn
+@needs_fast_path
 def test_attentions_dropout():
     def fast(query, key, value):
         with torch.random.fork_rng([]):
@@ -226,6 +226,11 @@ def test_attentions_dropout():
     assert factors.mean() == pytest.approx(1, abs=0.01)
     plain = partial(plain_attention, left_out=torch.tensor(False), factors=factors)
     assert_same_function(fast, plain, *(torch.randn(2, n, 3, 32) for n in (100, 70, 70)))
+
+
+def test_attention_keeps_its_inputs_type():
+    x = torch.randn(1, 9, 2, 32, dtype=torch.bfloat16)
+    assert attend(x, x, x, None, 0.0).dtype == torch.bfloat16
 
 
 def test_prelu():

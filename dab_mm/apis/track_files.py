@@ -33,8 +33,7 @@ class ReadyDetections:
         self.classes = tuple(map(mot_sequences.class_name, self._categories.tolist()))
         self.reported_labels = list(range(len(self.classes)))
         self._matcher = TransCenterTracker()
-        if score_thr is not None:
-            self._matcher.score_thr = self._matcher.birth_thr = score_thr
+        self._matcher.require_score(score_thr)
 
     def track(self, number: int, image: np.ndarray) -> Tracks:
         rows = mot_file.in_frame(self.rows, number)

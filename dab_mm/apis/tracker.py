@@ -79,8 +79,7 @@ class Tracker:
         self.model, self.classes = self._predictor.model, self._predictor.classes
         self.reported_labels, self.frame_rate = self._predictor.wanted_labels, frame_rate
         self._matcher = self.model.tracker if self._predictor.tracks else TransCenterTracker()
-        if score_thr is not None:
-            self._matcher.score_thr = self._matcher.birth_thr = score_thr
+        self._matcher.require_score(score_thr)
         self.reset()
 
     def reset(self) -> None:

@@ -7,7 +7,7 @@ import torch
 
 _RUNTIME = ctypes.CDLL(torch._C.__file__)
 # The address of ``GOMP_parallel(function, argument, threads, flags)``, where there is one.
-START_TEAM = ctypes.cast(getattr(_RUNTIME, "GOMP_parallel", None), ctypes.c_void_p).value
+START_TEAM = ctypes.cast(getattr(_RUNTIME, "GOMP_parallel", 0), ctypes.c_void_p).value
 
 
 def keep_teams_whole() -> None:

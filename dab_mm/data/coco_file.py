@@ -27,12 +27,6 @@ class CocoFile(COCO):
         self.path = path
         try:
             self.dataset = {"info": {}, "annotations": [], **json.loads(Path(path).read_bytes())}
-            if faulty := [
-                box.get("id", "?") for box in self.dataset["annotations"] if _malformed(box)
-            ]:
-                raise ValueError(
-                    f"no image, category or bbox of 4 numbers in annotation {some_of(faulty)}"
-                )
             self._complete_annotations()
             self._drop_unused_parents()
             self.createIndex()
@@ -79,14 +73,22 @@ class CocoFile(COCO):
 
     def _complete_annotations(self) -> None:
         kept: list[dict] = []
+        faulty = []
         for annotation in self.dataset["annotations"]:
-            _, _, width, height = annotation["bbox"] = list(map(_number, annotation["bbox"]))
+            if (box := _box_of(annotation)) is None:
+                faulty.append(annotation.get("id", "?"))
+                continue
+            _, _, width, height = annotation["bbox"] = box
             if width > 0 and height > 0:
                 area = _number(annotation.get("area"))
                 annotation["area"] = width * height if math.isnan(area) else area
                 annotation["iscrowd"] = int(_number(annotation.get("iscrowd")) > 0)
                 annotation["id"] = len(kept) + 1  # pycocotools takes a match with id 0 for none
                 kept.append(annotation)
+        if faulty:
+            raise ValueError(
+                f"no image, category or bbox of 4 numbers in annotation {some_of(faulty)}"
+            )
         if dropped := len(self.dataset["annotations"]) - len(kept):
             print_log(f"{self.path}: dropped {dropped} empty boxes", "current", logging.WARNING)
         self.dataset["annotations"] = kept
@@ -121,11 +123,13 @@ class CocoFile(COCO):
         return [f"{fault}: {some_of(values)}" for fault, values in faults.items() if values]
 
 
-def _malformed(annotation: dict) -> bool:
+def _box_of(annotation: dict) -> list[float] | None:
+    """None if the annotation is malformed."""
     match annotation:
         case {"image_id": _, "category_id": _, "bbox": [_, _, _, _] as box}:
-            return not all(math.isfinite(_number(x)) for x in box)
-    return True
+            numbers = list(map(_number, box))
+            return numbers if all(map(math.isfinite, numbers)) else None
+    return None
 
 
 def _described(image: dict) -> bool:

@@ -45,7 +45,7 @@ def read_sequences(folder: Path, with_detections: bool = False) -> list[Clip]:
 
 
 def read_sequence(folder: Path, with_detections: bool = False) -> Clip:
-    settings = _read_settings(folder / _SETTINGS)
+    settings = _read_settings(folder)
     images = _find_images(folder, settings.get("imdir", "img1"))
     info, truth = read_truth(folder / _TRUTH, folder.name)
     detections = read_rows(folder / _DETECTIONS) if with_detections else None
@@ -89,14 +89,16 @@ def numbered_classes(names: Iterable[str]) -> dict[int, str]:
 
 
 def frame_rate(folder: Path) -> float | None:
-    text = _read_settings(folder / _SETTINGS).get("framerate")
+    text = _read_settings(folder).get("framerate")
     try:
         return (float(text) or None) if text else None
     except ValueError as error:
         raise InputError(f"{folder / _SETTINGS}: frameRate is not a number: {text}") from error
 
 
-def _read_settings(path: Path) -> Mapping[str, str]:
+def _read_settings(folder: Path) -> Mapping[str, str]:
+    in_any_case = (path for path in folder.glob("*.[iI][nN][iI]") if path.name.lower() == _SETTINGS)
+    path = min(in_any_case, default=folder / _SETTINGS)
     parser = configparser.ConfigParser(interpolation=None)
     try:
         parser.read(path, "utf-8-sig")

@@ -6,8 +6,8 @@ from mmcv.cnn import build_activation_layer
 from torch import Tensor, nn
 
 from dab_mm.ops.dropout import drop
+from dab_mm.ops.fast_path import fast_dtype
 from dab_mm.ops.linear import linear
-from dab_mm.ops.onednn import fast_dtype
 from dab_mm.ops.prelu import prelu
 from dab_mm.registry import MODELS, PartConfig
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dab_mm.errors import InputError
 from dab_mm.layers.deformable_attention import MultiScaleDeformableAttention
-from dab_mm.ops.onednn import cpu_suits_bfloat16
+from dab_mm.ops.fast_path import cpu_suits_bfloat16
 from dab_mm.weights import Weights, misfits, shapes_of
 
 PRECISIONS = ("fp32", "bf16")

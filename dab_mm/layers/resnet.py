@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dab_mm.ops.convolution import fused_conv
 from dab_mm.ops.convolution_methods import Geometry
-from dab_mm.ops.onednn import fast_dtype
+from dab_mm.ops.fast_path import fast_dtype
 from dab_mm.registry import MODELS
 
 # More at once would only take more memory, all of it fresh from the system for each layer.

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dab_mm.ops import attention_numba
-from dab_mm.ops.onednn import fast_dtype
+from dab_mm.ops.fast_path import fast_dtype
 
 
 def attend(
@@ -23,6 +23,7 @@ def attend(
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     if fast_dtype(query) and dropout < 1 and attention_numba.takes(query, key, value):
         heads = attention_numba.attend(query, key, value, key_padding, dropout, blocked)
+        heads = heads.to(value.dtype)
     else:
         heads = _by_pytorch(query, key, value, key_padding, dropout, blocked)
     return heads.transpose(1, 2).flatten(2)

@@ -1,6 +1,7 @@
 """Attention on the CPU in float32, for a few queries at a time, so that scores stay in the cache.
 
-The backward pass computes them again. Tensors are [B, heads, tokens, channels].
+The backward pass computes them again. Tensors are [B, heads, tokens, channels], and a `head` is
+an index of their first two axes.
 """
 
 import math
@@ -34,14 +35,16 @@ def attend(
     blocked: Tensor | None,
 ) -> Tensor:
     """`key_padding` [B, S] is True at keys to leave out, and `blocked` [Q, S] at pairs."""
-    query, key, value = (
-        x.float() if x.stride(3) == 1 else x.float().contiguous() for x in (query, key, value)
-    )
+    query, key, value = map(_readable, (query, key, value))
     key_bias = _bias(key_padding, len(key), key)
     pair_bias = _bias(blocked, 0 if blocked is None else query.shape[2], key)
     kept = survivors(key, *query.shape[:3], key_bias.shape[1] if dropout else 0, dropout=dropout)
     output = _Attention.apply(query, key, value, key_bias, pair_bias, kept.view(torch.uint8))
     return output / (1 - dropout) if dropout else output
+
+
+def _readable(x: Tensor) -> Tensor:
+    return (x if x.stride(3) == 1 else x.contiguous()).float()
 
 
 def _bias(left_out: Tensor | None, rows: int, key: Tensor) -> Tensor:
@@ -71,8 +74,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
         grads = [_by_token(x, x.shape[3]) for x in inputs[:3]]
-        grad = grad if grad.stride(3) == 1 else grad.contiguous()
-        launch(_backward, (*inputs, grad, *grads), layout="A")
+        launch(_backward, (*inputs, _readable(grad), *grads), layout="A")
         return *grads, None, None, None
 
 
@@ -83,19 +85,15 @@ def _forward(arrays: tuple, part: int, parts: int) -> None:
     room = scratch(_QUERIES_AT_ONCE, key_bias.shape[1])
     first, last = share(batch * heads * count, part, parts)
     for task in range(batch * heads):
-        head, top, bottom = (
-            divmod(task, heads),
-            max(0, first - task * count),
-            min(count, last - task * count),
-        )
+        top, bottom = max(0, first - task * count), min(count, last - task * count)
         if top >= bottom:
             continue
+        head = divmod(task, heads)
         keys_turned, values = _turned(key[head]), _packed(value[head])
         for row in range(top, bottom, _QUERIES_AT_ONCE):
             rows = slice(row, min(row + _QUERIES_AT_ONCE, bottom))
-            weights = _weights(
-                query[head][rows], keys_turned, key_bias[head[0]], pair_bias[rows], room
-            )
+            queries = query[head][rows]
+            weights = _weights(queries, keys_turned, key_bias[head[0]], pair_bias[rows], room)
             multiply(_thinned(weights, kept[head][rows], room), values, output[head][rows])
 
 
@@ -103,17 +101,12 @@ def _forward(arrays: tuple, part: int, parts: int) -> None:
 def _backward(arrays: tuple, part: int, parts: int) -> None:
     query, key, value, key_bias, pair_bias, kept, grad, grad_query, grad_key, grad_value = arrays
     batch, heads, count, width = query.shape
-    room, more_room = (
-        scratch(_QUERIES_AT_ONCE, key_bias.shape[1]),
-        scratch(_QUERIES_AT_ONCE, key_bias.shape[1]),
-    )
+    room = scratch(_QUERIES_AT_ONCE, key_bias.shape[1])
+    more_room = scratch(*room.shape)
     for task in range(*share(batch * heads, part, parts)):
         head = divmod(task, heads)
-        keys, keys_turned, values_turned = (
-            _packed(key[head]),
-            _turned(key[head]),
-            _turned(value[head]),
-        )
+        keys, keys_turned = _packed(key[head]), _turned(key[head])
+        values_turned = _turned(value[head])
         to_keys, to_values = _cleared(len(keys), width), _cleared(len(keys), value.shape[3])
         for row in range(0, count, _QUERIES_AT_ONCE):
             rows = slice(row, row + _QUERIES_AT_ONCE)

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dab_mm.ops.convolution_methods import Geometry, best_method
+from dab_mm.ops.fast_path import fast_dtype, needs_grad
 from dab_mm.ops.linear import relu_gradient
 from dab_mm.ops.memory import as_map, pixels
-from dab_mm.ops.onednn import fast_dtype, needs_grad
 
 
 def conv_and_relu(x: Tensor, conv: Any) -> Tensor:

@@ -1,7 +1,9 @@
 """Numba kernels, and running them on PyTorch's threads."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import numba
 import numpy as np
@@ -13,9 +15,16 @@ from dab_mm.compat.numba_team import in_parallel
 # All of `fastmath=True` but its promise that no value is NaN or infinite.
 FREEDOMS = ("contract", "reassoc", "nsz")
 _OPTIONS: dict[str, Any] = dict(error_model="numpy", fastmath=set(FREEDOMS), no_cfunc_wrapper=True)
+_SOURCES = crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
-kernel = numba.njit(cache=True, nogil=True, **_OPTIONS)
 inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+
+
+def kernel(function: Callable) -> Any:
+    """Compiled at first use, and kept on disk."""
+    # Numba's cache goes by the name, and would not notice a change to a helper in another file.
+    function.__qualname__ += f"_{_SOURCES:x}"
+    return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
 
 
 def launch(work: Callable, tensors: tuple[Tensor, ...], *settings: Any, layout: str = "C") -> None:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dab_mm.ops.onednn import fast_dtype, needs_grad
+from dab_mm.ops.fast_path import fast_dtype, needs_grad
 
 
 def prelu(x: Tensor, slope: Tensor) -> Tensor:

@@ -1,8 +1,7 @@
 """3x3 convolution in a quarter of the multiplications (Lavin and Gray, arXiv 1509.09308).
 
 Each 4x4 tile of the output comes from a 6x6 patch. Transformed, patch and kernel multiply entry by
-entry, so over the channels there are 36 matrix products. The transforms evaluate polynomials at 0,
-±A, ±B and infinity: points that round less than the paper's ±1 and ±2.
+entry, so over the channels there are 36 matrix products.
 """
 
 from typing import Any
@@ -17,11 +16,9 @@ from dab_mm.ops.kernels import inlined, kernel, launch, scratch, share
 from dab_mm.ops.memory import empty, empty_map, pixels
 from dab_mm.ops.products import product, transposed
 from dab_mm.ops.vectors import load, prefetch, rectified, store, zeros
+from dab_mm.ops.winograd_transforms import TAPS, collect, distribute, spread_pixels, spread_taps
 
-A, B = 0.5**0.5, 2**0.5
 _TILES_AT_ONCE = 48
-_POINTS = (-2 / 3, A), (-2 / 3, -A), (1 / 6, B), (1 / 6, -B)
-_TAPS = (1, 0, 0), *((c, c * p, c * p * p) for c, p in _POINTS), (0, 0, 1)  # `_spread_taps`' matrix
 
 
 def pays(x: Tensor, weight: Tensor) -> bool:
@@ -32,7 +29,7 @@ def pays(x: Tensor, weight: Tensor) -> bool:
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, relu: bool, flip: bool = False) -> Tensor:
-    """With a stride and a padding of 1, in float32, channels last."""
+    """With a stride and a padding of 1, in float32, channels last. `flip` mirrors the kernel."""
     outputs, inputs = weight.shape[:2]
     if x.shape[1] != inputs or bias.shape != (outputs,):
         raise ValueError(
@@ -48,15 +45,14 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor, relu: bool, flip: bool = F
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """The convolution's steps, transposed and in reverse: the 36 products sum over the tiles."""
     tiles = len(x) * -(-x.shape[2] // 4) * -(-x.shape[3] // 4)
+    # The spare tile keeps the 36 matrices out of each other's places in the cache.
     grads, patches = (empty(x, 36, tiles + 1, t.shape[1]) for t in (grad, x))
     launch(_transform_map, (pixels(grad).contiguous(), grads.flatten(1)), True)
     launch(_transform_map, (pixels(x).contiguous(), patches.flatten(1)), False)
     kernels = empty(x, 36, grad.shape[1], x.shape[1])
-    for entry, grad_entry, patch_entry in zip(
-        kernels, grads[:, :tiles], patches[:, :tiles], strict=True
-    ):
-        product(grad_entry.T, patch_entry, out=entry)
-    spread = x.new_tensor(_TAPS)
+    for entry in range(36):
+        product(grads[entry, :tiles].T, patches[entry, :tiles], out=kernels[entry])
+    spread = x.new_tensor(TAPS)
     taps = product(torch.kron(spread, spread).T, kernels.flatten(1))
     return transposed(taps).view(*kernels.shape[1:], 3, 3)
 
@@ -70,16 +66,15 @@ def _transform_kernels(arrays: tuple, flip: bool, part: int, parts: int) -> None
     for task in range(*share(outputs // LANES * inputs, part, parts)):
         panel, channel = divmod(task, inputs)
         for lane in range(LANES):
+            pair = np.uint64(panel * LANES + lane), np.uint64(channel)
             for i in range(3):
                 for j in range(3):
-                    taps[i, j, lane] = weight[
-                        np.uint64(panel * LANES + lane), np.uint64(channel), i, j
-                    ]
+                    taps[i, j, lane] = weight[pair[0], pair[1], i, j]
         for j in range(3):
-            _spread_taps(taps, j * LANES, 3 * LANES, half_done, j * LANES, 3 * LANES)
+            spread_taps(taps, j * LANES, 3 * LANES, half_done, j * LANES, 3 * LANES)
         for i in range(6):
             at = ((panel * 36 + 6 * i) * inputs + channel) * LANES
-            _spread_taps(half_done, 3 * i * LANES, LANES, kernels, at, inputs * LANES)
+            spread_taps(half_done, 3 * i * LANES, LANES, kernels, at, inputs * LANES)
 
 
 @kernel
@@ -98,7 +93,7 @@ def _convolve(arrays: tuple, relu: bool, part: int, parts: int) -> None:
             for entry in range(36):
                 rows = as_strided(patches[entry], (count, inputs), (4 * inputs, 4))
                 sums = products[:count, entry * LANES : (entry + 1) * LANES]
-                multiply(rows, kernels[panel, entry, :, 0:], sums)
+                multiply(rows, kernels[panel, entry, :, :LANES], sums)
             for tile in range(count):
                 _write_tile(products[tile], bias, relu, y, start + tile, panel * LANES)
 
@@ -145,9 +140,9 @@ def _read_patch(x: Any, tile: int, channel: int, patch: Any) -> None:
 def _transform_patch(patch: Any, patches: Any, at: int) -> None:
     step = patches.strides[0] // 4
     for j in range(6):
-        _spread_pixels(patch, j * LANES, 6 * LANES, patch, j * LANES, 6 * LANES)
+        spread_pixels(patch, j * LANES, 6 * LANES, patch, j * LANES, 6 * LANES)
     for i in range(6):
-        _spread_pixels(patch, 6 * i * LANES, LANES, patches, at + 6 * i * step, step)
+        spread_pixels(patch, 6 * i * LANES, LANES, patches, at + 6 * i * step, step)
 
 
 @inlined
@@ -155,78 +150,26 @@ def _transform_gradient(patch: Any, patches: Any, at: int) -> None:
     """Of the tile in the patch's middle."""
     step = patches.strides[0] // 4
     for j in range(1, 5):
-        _distribute(patch, (6 + j) * LANES, 6 * LANES, patch, j * LANES, 6 * LANES)
+        distribute(patch, (6 + j) * LANES, 6 * LANES, patch, j * LANES, 6 * LANES)
     for i in range(6):
-        _distribute(patch, (6 * i + 1) * LANES, LANES, patches, at + 6 * i * step, step)
+        distribute(patch, (6 * i + 1) * LANES, LANES, patches, at + 6 * i * step, step)
 
 
 @inlined
-def _write_tile(product: Any, bias: Any, relu: bool, y: Any, tile: int, channel: int) -> None:
+def _write_tile(sums: Any, bias: Any, relu: bool, y: Any, tile: int, channel: int) -> None:
     (image, top, left), (_, height, width, channels) = _place(y, tile), y.shape
     for j in range(6):
-        _collect(product, j * LANES, 6 * LANES)
+        collect(sums, j * LANES, 6 * LANES)
     for i in range(min(4, height - top)):
-        _collect(product, 6 * i * LANES, LANES)
+        collect(sums, 6 * i * LANES, LANES)
         for j in range(min(4, width - left)):
-            value = load(product, (6 * i + j) * LANES, LANES) + load(bias, channel, LANES)
+            value = load(sums, (6 * i + j) * LANES, LANES) + load(bias, channel, LANES)
             at = ((image * height + top + i) * width + left + j) * channels + channel
             _fetch(y, at + 4 * channels)
             store(y, at, rectified(value) if relu else value)
-
-
-# The three transforms along one axis. Each reads vectors that lie `step` apart from `at` on.
-
-
-@inlined
-def _spread_taps(source: Any, at: int, step: int, target: Any, to: int, to_step: int) -> None:
-    u, v, w = _load_three(source, at, step)
-    even_a, odd_a = -2 / 3 * (u + A**2 * w), -2 / 3 * A * v
-    even_b, odd_b = 1 / 6 * (u + B**2 * w), 1 / 6 * B * v
-    inner = even_a + odd_a, even_a - odd_a, even_b + odd_b, even_b - odd_b
-    _store_six(target, to, to_step, (u, *inner, w))
-
-
-@inlined
-def _spread_pixels(source: Any, at: int, step: int, target: Any, to: int, to_step: int) -> None:
-    (p, q, r), (s, t, u) = _load_three(source, at, step), _load_three(source, at + 3 * step, step)
-    even_a, odd_a = t - B**2 * r, A * (s - B**2 * q)
-    even_b, odd_b = t - A**2 * r, B * (s - A**2 * q)
-    inner = even_a + odd_a, even_a - odd_a, even_b + odd_b, even_b - odd_b
-    _store_six(target, to, to_step, (p - 2.5 * r + t, *inner, q - 2.5 * s + u))  # A² + B² = 2.5
-
-
-@inlined
-def _collect(array: Any, at: int, step: int) -> None:
-    """Six entries give four outputs, in the places of the first four."""
-    (p, q, r), (s, t, u) = _load_three(array, at, step), _load_three(array, at + 3 * step, step)
-    store(array, at, p + (q + r) + (s + t))
-    store(array, at + step, A * (q - r) + B * (s - t))
-    store(array, at + 2 * step, A**2 * (q + r) + B**2 * (s + t))
-    store(array, at + 3 * step, A**3 * (q - r) + B**3 * (s - t) + u)
-
-
-@inlined
-def _distribute(source: Any, at: int, step: int, target: Any, to: int, to_step: int) -> None:
-    """The transpose of `_collect`."""
-    (p, q, r), s = _load_three(source, at, step), load(source, at + 3 * step, LANES)
-    even_a, odd_a = p + A**2 * r, A * (q + A**2 * s)
-    even_b, odd_b = p + B**2 * r, B * (q + B**2 * s)
-    inner = even_a + odd_a, even_a - odd_a, even_b + odd_b, even_b - odd_b
-    _store_six(target, to, to_step, (p, *inner, s))
 
 
 @inlined
 def _fetch(array: Any, at: int) -> None:
     for line in range(0, LANES, LINE):
         prefetch(array, at + line)
-
-
-@inlined
-def _load_three(array: Any, at: int, step: int) -> tuple:
-    return load(array, at, LANES), load(array, at + step, LANES), load(array, at + 2 * step, LANES)
-
-
-@inlined
-def _store_six(array: Any, at: int, step: int, vectors: tuple) -> None:
-    for index in range(6):
-        store(array, at + index * step, vectors[index])

@@ -84,6 +84,11 @@ class TransCenterTracker:
         self.overlap = iou if plain_iou else resemblance
         self.reset()
 
+    def require_score(self, score: float | None) -> None:
+        """One score that both starts and continues a track. None changes nothing."""
+        if score is not None:
+            self.score_thr = self.birth_thr = score
+
     def reset(self) -> None:
         """Forget all tracks. A new `video_id`, or a `frame_id` that doesn't rise, does so too."""
         self._clock = ClipClock()
