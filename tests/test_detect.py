@@ -59,6 +59,21 @@ def test_tool_command_api_and_mmdetection_agree(checkpoint, shapes, tmp_path):
         np.testing.assert_allclose(boxes[:, :2] + boxes[:, 2:], expected[:, 2:], atol=2e-3)
 
 
+def test_stream_takes_a_folder_a_video_or_one_image(checkpoint, shapes, tmp_path):
+    detector, image = dab_mm.Detector(checkpoint), shapes / "images/val_0.png"
+    with video_writer(tmp_path / "clip.mp4", 10) as write:
+        for _ in range(3):
+            write(cv2.imread(str(image)))
+    sources = str(shapes / "images"), tmp_path / "clip.mp4", image
+    assert [len(list(detector.stream(source))) for source in sources] == [12, 3, 1]
+
+
+@pytest.mark.parametrize("kind", [dab_mm.Detector, dab_mm.Tracker])
+def test_a_threshold_in_percent_is_refused(checkpoint, kind):
+    with pytest.raises(dab_mm.InputError, match="between 0 and 1, not 50"):
+        kind(checkpoint, score_thr=50)
+
+
 def test_batches_keep_the_order_and_pair_like_shapes(checkpoint):
     random = np.random.default_rng(0)
     images = [random.integers(0, 256, (*size, 3), np.uint8) for size in [(64, 160), (160, 64)] * 3]
@@ -78,7 +93,7 @@ def test_classes_threshold_and_plot(checkpoint, shapes):
     kept = (np.array(everything.names) == name) & (everything.scores >= threshold)
     np.testing.assert_array_equal(found.boxes, everything.boxes[kept])
     assert (found.plot(score_thr=1) == found.image).all() and (found.plot(0) != found.image).any()
-    with pytest.raises(dab_mm.InputError, match="no class hexagon, but circle, square, triangle"):
+    with pytest.raises(dab_mm.InputError, match=r"no class 'hexagon'.* circle, square, triangle"):
         dab_mm.Detector(checkpoint, classes=["hexagon"])
 
 
@@ -167,7 +182,7 @@ def test_eval_equals_pycocotools(noisy_results, shapes, capsys):
         found = [report[name] for name in ("AP", "AP50", "AP75", "APs")]
         assert found == pytest.approx(100 * scorer.stats[:4], abs=1e-3) and 0 < found[0] < 100
     run("eval", truth, noisy_results)
-    assert f"| triangle | {report['classes']['triangle']['AP']:.3f}" in capsys.readouterr().out
+    assert f"| triangle    | {report['classes']['triangle']['AP']:.3f}" in capsys.readouterr().out
 
 
 def test_eval_of_nothing_and_of_the_wrong_files(noisy_results, shapes, capsys):

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -74,6 +75,50 @@ def test_a_run_keeps_its_best_and_reports_also_after_resuming(
     log = "".join(path.read_text() for path in tmp_path.glob("*/*.log"))
     for text in ("within 64x64, in batches of 2, for 12 steps", "coco/bbox_mAP_50", "| triangle"):
         assert text in log
+
+
+def test_a_new_run_keeps_the_checkpoints_of_earlier_ones(shapes, tmp_path, capsys):
+    def contents(folder):
+        return {path.name: path.read_bytes() for path in folder.glob("*.pth")}
+
+    run(shapes, tmp_path, 2)
+    first = contents(tmp_path)
+    interrupt = patch("mmengine.runner.IterBasedTrainLoop.run_iter", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(SystemExit):
+        run(shapes, tmp_path, 2)
+    assert contents(tmp_path) == first  # so a forgotten --resume can be made good
+    run(shapes, tmp_path, 3)
+    second = contents(tmp_path)
+    run(shapes, tmp_path, 1)
+    assert (first.keys(), second.keys()) == ({"best.pth", "iter_2.pth"}, {"best.pth", "iter_3.pth"})
+    assert [contents(tmp_path / f"earlier_run_{n}") for n in (1, 2)] == [first, second]
+    assert f"are now in {tmp_path / 'earlier_run_2'}" in capsys.readouterr().out
+
+
+def test_a_run_that_saves_elsewhere_sets_nothing_of_its_own_aside(shapes, tmp_path):
+    where = ["--data", str(shapes), "--work-dir", str(tmp_path), "--short-side=64"]
+    options = "train_cfg.max_iters=2", f"default_hooks.checkpoint.out_dir={tmp_path / 'saved'}"
+    options += ("default_hooks.checkpoint.interval=1",)
+    main(["train", "dab_detr_finetune", *where, "--cfg-options", *TINY, *options])
+    assert (tmp_path / "last_checkpoint").exists() and not list(tmp_path.rglob("earlier_run_*"))
+
+
+def test_the_settings_are_in_the_log_and_not_on_the_screen(shapes, tmp_path, capsys):
+    run(shapes, tmp_path, 1)
+    screen, log = capsys.readouterr().out, next(tmp_path.glob("*/*.log")).read_text()
+    for text in ("System environment", "Config:", "Hooks will", "paramwise_options --", "skipped"):
+        assert text in log and text not in screen
+    assert "Training on" in screen[:1000]
+
+
+@pytest.mark.parametrize(
+    "option, message",
+    [("lr=0.1", "use optim_wrapper.optimizer.lr"), ("train_cfg.max_epochs=1", "'max_epochs'")],
+)
+def test_a_setting_that_would_do_nothing_is_refused(shapes, tmp_path, option, message):
+    where = ["--data", str(shapes), "--work-dir", str(tmp_path)]
+    with pytest.raises(SystemExit, match=message):
+        main(["train", "dab_detr_finetune", *where, "--cfg-options", *TINY, option])
 
 
 def test_without_validation_data_the_last_weights_are_kept(shapes, tmp_path):

@@ -40,9 +40,10 @@ def length_and_rate(path):
 
 
 @pytest.mark.parametrize("detections, frames", [(GAPPY, [1, 2, 6, 7]), ("", [])])
-def test_every_frame_is_written_at_its_rate_blank_or_not(detections, frames, tmp_path):
+def test_every_frame_is_written_at_its_rate_blank_or_not(detections, frames, tmp_path, capsys):
     (tmp_path / "det.txt").write_text(detections)
     run("track", tmp_path / "det.txt", film(tmp_path / "a b.mp4"), "--out", tmp_path / "new/out")
+    assert f"Frames: 7. Tracks: {int(bool(frames))}." in capsys.readouterr().out
     assert length_and_rate(tmp_path / "new/out/a b.mp4") == (7, 12.5)
     last = list(read_video(tmp_path / "new/out/a b.mp4")[0])[-1]
     np.testing.assert_allclose(last[300, 600], (200, 0, 0), atol=8)

@@ -69,8 +69,9 @@ def detect_files(
     out: Path,
     pictures: bool = True,
     explain: int | None = None,
-) -> list[BaseException]:
-    """Returns what went wrong on the way: unreadable files, NaN and Ctrl-C. All else is written.
+) -> tuple[str, list[BaseException]]:
+    """Returns a summary, and what went wrong on the way: unreadable files, NaN and Ctrl-C. All
+    else is written.
 
     `explain` is the index of the detection to explain in each image.
     """
@@ -110,7 +111,7 @@ def detect_files(
             except FloatingPointError:
                 where = f"at or soon after {root / waiting[0].name}"
                 faults.append(InputError(f"the model's outputs are not finite {where}"))
-    return faults
+    return f"Images: {coco.counts['images']}. Detections: {coco.counts['annotations']}.", faults
 
 
 def _read(root: Path, file: Path) -> Iterator[tuple[Item, np.ndarray]]:

@@ -11,9 +11,10 @@ import torch
 from mmengine import Config
 from mmengine.dataset import pseudo_collate
 
-from dab_mm.apis.predictor import Predictor
+from dab_mm.apis.predictor import Predictor, check_score
 from dab_mm.apis.threads import ahead
-from dab_mm.data.images import ImageSource, as_bgr
+from dab_mm.data.footage import open_footage
+from dab_mm.data.images import ImageSource, as_bgr, is_image
 from dab_mm.errors import InputError
 from dab_mm.visualization.boxes import draw_detections
 from dab_mm.visualization.explanations import explain_detection
@@ -67,6 +68,7 @@ class Detector:
         score_thr: float = 0.0,
         batch_size: int | None = None,
     ) -> None:
+        check_score(score_thr)
         self._predictor = Predictor(checkpoint, config, device, precision, classes)
         if self._predictor.tracks:
             raise InputError(
@@ -88,8 +90,12 @@ class Detector:
             return self._detect([self._prepare(images)])[0]
         return list(self.stream(images))
 
-    def stream(self, images: Iterable[ImageSource]) -> Iterator[Detections]:
-        """Each image's detections in turn. The next images are read while the model runs."""
+    def stream(self, images: Iterable[ImageSource] | str | Path) -> Iterator[Detections]:
+        """The detections of each image in turn, or of each frame of a folder or a video. The next
+        images are read while the model runs.
+        """
+        if isinstance(images, str | Path):
+            images = [images] if is_image(Path(images)) else _frames_of(str(images))
         prepared = map(self._prepare, images)
         count = self.batch_size * _BATCHES_SORTED_TOGETHER if self.batch_size > 1 else 1
         for group in ahead(iter(lambda: list(islice(prepared, count)), [])):
@@ -119,3 +125,7 @@ class Detector:
                 columns = found.bboxes[kept], found.scores[kept], found.labels[kept]
                 results[index] = Detections(*columns, self.classes, group[index][0])
         return [results[index] for index in range(len(group))]
+
+
+def _frames_of(source: str) -> Iterator[np.ndarray]:
+    return (frame for _, frame in open_footage(source).frames)

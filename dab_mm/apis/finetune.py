@@ -10,7 +10,7 @@ from mmengine.device import get_device
 from mmengine.dist import barrier, is_main_process
 from mmengine.runner import Runner
 
-from dab_mm.apis.config_edits import datasets_of, dicts_in, set_max_detections
+from dab_mm.apis.config_edits import datasets_of, dicts_in, set_max_detections, type_of
 from dab_mm.data.coco_file import CocoFile
 from dab_mm.errors import InputError
 from dab_mm.training.best import BEST, BestCheckpointHook, curve
@@ -72,21 +72,32 @@ def _pixels_for(coco: CocoFile, most: int) -> float:
 
 
 def conclude(runner: Runner) -> str | None:
-    """If the run kept a best checkpoint: score it, plot the run, and say how to use the model."""
-    if not any(isinstance(hook, BestCheckpointHook) for hook in runner.hooks):
-        return None
+    """Say how to use the model. If the run kept a best checkpoint, score that and plot the run."""
+    keeps_best = any(isinstance(hook, BestCheckpointHook) for hook in runner.hooks)
     best, plot = Path(runner.work_dir, BEST), Path(runner.work_dir, "training.png")
-    if runner.cfg.get("test_dataloader"):
-        barrier()
-        runner._resume = False
-        runner.load_checkpoint(str(best))
-        for metric in runner.test_evaluator.metrics:
-            metric.classwise = True
-        runner.test()
-    if not is_main_process():
+    if keeps_best and runner.cfg.get("test_dataloader"):
+        _score_by_class(runner, best)
+    model = str(best) if keeps_best else runner.message_hub.get_info("last_ckpt")
+    if not (is_main_process() and model):
         return None
-    plot_training(curve(runner, "losses"), curve(runner, "scores"), plot)
-    return (
-        f"\nThe model is {best}. Its loss and AP are plotted in {plot}. To run it:\n\n"
-        f"    dab-mm detect {shlex.quote(str(best))} IMAGES --out detections\n"
-    )
+    lines = [f"The model is {model}"]
+    if keeps_best:
+        plot_training(curve(runner, "losses"), curve(runner, "scores"), plot)
+        lines.append(f"Its loss and AP are plotted in {plot}")
+    if type_of(runner.cfg.model).startswith("dab_mm."):
+        command, what = (
+            ("track", "VIDEO") if "tracker" in runner.cfg.model else ("detect", "IMAGES")
+        )
+        lines.append(
+            f"To run it:\n\n    dab-mm {command} {shlex.quote(model)} {what} --out results"
+        )
+    return "\n".join(["", *lines, ""])
+
+
+def _score_by_class(runner: Runner, checkpoint: Path) -> None:
+    barrier()
+    runner._resume = False
+    runner.load_checkpoint(str(checkpoint))
+    for metric in runner.test_evaluator.metrics:
+        metric.classwise = True
+    runner.test()

@@ -57,11 +57,19 @@ class Predictor:
         return samples
 
 
+def check_score(score_thr: float | None) -> None:
+    if score_thr is not None and not 0 <= score_thr <= 1:
+        raise InputError(f"score_thr must be between 0 and 1, not {score_thr}")
+
+
 def _labels_of(names: Iterable[str] | None, classes: Sequence[str], source: object) -> list[int]:
     labels = {common_name(name): label for label, name in enumerate(classes)}
     if names is None:
         return list(range(len(classes)))
     wanted = list(map(common_name, [names] if isinstance(names, str) else names))
     if unknown := [name for name in wanted if name not in labels]:
-        raise InputError(f"{source} has no class {some_of(unknown)}, but {some_of(classes, 100)}")
+        raise InputError(
+            f"{source} has no class {some_of(map(repr, unknown))}. Give each name by itself, "
+            f"from: {some_of(classes, 100)}"
+        )
     return sorted({labels[name] for name in wanted})

@@ -5,7 +5,7 @@ from pathlib import Path
 from mmdet.evaluation import DumpDetResults
 from mmdet.registry import RUNNERS
 from mmengine import Config
-from mmengine.runner import Runner, find_latest_checkpoint
+from mmengine.runner import find_latest_checkpoint
 
 from dab_mm.apis.config_edits import describe_schedule, type_of, use_test_time_augmentation
 from dab_mm.apis.data_edits import settle_classes
@@ -14,6 +14,7 @@ from dab_mm.compat.cpu_launch import launching_on_any_device
 from dab_mm.config_files import building_from
 from dab_mm.errors import InputError, gathered_faults
 from dab_mm.files import drafted
+from dab_mm.training.runner import Runner
 
 
 def train(cfg: Config, resume: str | None = None) -> Runner:
@@ -33,8 +34,9 @@ def train(cfg: Config, resume: str | None = None) -> Runner:
         check(lambda: _prepare_first_weights(cfg))
         check(lambda: settle_classes(cfg, "train"))
         runner = _build_runner(cfg)
-        check(lambda: runner.train_loop)
-        check(lambda: runner.val_loop)
+        with building_from(cfg):
+            check(lambda: runner.train_loop)
+            check(lambda: runner.val_loop)
     if runner.val_loop is None:
         runner.logger.warning("There is no validation data, so this run is not scored.")
     runner.logger.info(f"Training on {describe_schedule(cfg)}")
@@ -62,7 +64,8 @@ def test(
         if tta:
             use_test_time_augmentation(cfg)
         runner = _build_runner(cfg)
-        check(lambda: runner.test_loop)
+        with building_from(cfg):
+            check(lambda: runner.test_loop)
     if not out or runner.rank:
         return _test(runner, out)
     with drafted(out) as draft:

@@ -1,6 +1,7 @@
 """Scoring result files against ground truth, each given as a file or a folder."""
 
 from dataclasses import replace
+from logging import WARNING
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,8 @@ def _tracked_clips(truth: Path, results: Path) -> list[TrackedClip]:
     clips = []
     for name, path in files.items():
         if not path.exists():
-            print_log(f"There is no {path}, so that sequence's objects count as missed", "current")
+            warning = f"There is no {path}, so that sequence's objects count as missed"
+            print_log(warning, "current", WARNING)
         rows = mot_file.read_rows(path) if path.exists() else mot_file.new_rows()
         mot_file.require_unique_ids(rows, path)
         info, true_rows = mot_sequences.read_truth(truths[name], name)

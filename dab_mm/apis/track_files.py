@@ -91,8 +91,12 @@ def outputs_of(
 
 def track_footage(
     tracker: Tracker | ReadyDetections, footage: Footage, outputs: Outputs
-) -> list[BaseException]:
-    """Returns what cut the run short, such as a bad frame or Ctrl-C. The frames so far are kept."""
+) -> tuple[str, list[BaseException]]:
+    """Returns a summary, and what cut the run short, such as a bad frame or Ctrl-C. The frames so
+    far are kept.
+    """
+    faults: list[BaseException] = []
+    num_frames, ids = 0, set()
     categories = _categories(tracker.classes)
     with_categories = set(categories[tracker.reported_labels]) != {mot_file.PERSON}
     painter = TrackPainter(tracker.classes if with_categories else ())
@@ -116,12 +120,16 @@ def track_footage(
         try:
             for number, image in frames:
                 if isinstance(tracker, ReadyDetections):
-                    write_later(number, tracker.track(number, image))
+                    tracks = tracker.track(number, image)
                 else:
-                    write_later(number, tracker.update(image))
+                    tracks = tracker.update(image)
+                write_later(number, tracks)
+                num_frames += 1
+                ids.update(tracks.ids.tolist())
         except (KeyboardInterrupt, InputError, FloatingPointError) as fault:
-            return [fault]
-    return []
+            faults.append(fault)
+    hint = "" if ids else " A lower --score-thr may start some."
+    return f"Frames: {num_frames}. Tracks: {len(ids)}.{hint}", faults
 
 
 def _categories(classes: Sequence[str]) -> np.ndarray:

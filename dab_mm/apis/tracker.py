@@ -9,7 +9,7 @@ import torch
 from mmdet.structures import DetDataSample
 from mmengine import Config
 
-from dab_mm.apis.predictor import Predictor
+from dab_mm.apis.predictor import Predictor, check_score
 from dab_mm.data.images import ImageSource, as_bgr
 from dab_mm.errors import InputError
 from dab_mm.tracking import TransCenterTracker
@@ -75,6 +75,7 @@ class Tracker:
         score_thr: float | None = None,
         frame_rate: float | None = None,
     ) -> None:
+        check_score(score_thr)
         self._predictor = Predictor(checkpoint, config, device, precision, classes)
         self.model, self.classes = self._predictor.model, self._predictor.classes
         self.reported_labels, self.frame_rate = self._predictor.wanted_labels, frame_rate

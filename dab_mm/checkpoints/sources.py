@@ -2,10 +2,12 @@
 
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlparse
 
 import torch.hub
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import tqdm
 from mmengine.runner import checkpoint as model_zoos
 
 from dab_mm.errors import InputError
@@ -16,6 +18,13 @@ _MODEL_ZOOS = {
     "open-mmlab": model_zoos.get_external_models,
     "mmcls": model_zoos.get_mmcls_models,
 }
+
+
+class _Progress(tqdm):
+    """Shown on a terminal, and only if there is something to wait for."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **{**settings, "disable": None, "delay": 1})
 
 
 def locate(source: str) -> Path:
@@ -31,7 +40,9 @@ def locate(source: str) -> Path:
     if path.is_file():
         return path
     if not path.is_dir():
-        raise InputError(f"{source}: no such file or folder")
+        like_a_hub_name = len(path.parts) == 2 and not (path.suffix or path.parent.exists())
+        hint = f". A model on Hugging Face is hf://{source}" if like_a_hub_name else ""
+        raise InputError(f"{source}: no such file or folder{hint}")
     for file in HUGGING_FACE_FILES:
         if (path / file).is_file():
             return path / file
@@ -41,7 +52,8 @@ def locate(source: str) -> Path:
 def _download(scheme: str, name: str) -> Path:
     if scheme == "hf":
         for file in HUGGING_FACE_FILES:
-            folder = Path(snapshot_download(name, allow_patterns=["config.json", file]))
+            files = ["config.json", file]
+            folder = Path(snapshot_download(name, allow_patterns=files, tqdm_class=_Progress))
             if (folder / file).is_file():
                 break
         return folder

@@ -11,6 +11,15 @@ from dab_mm.errors import InputError
 if TYPE_CHECKING:
     from mmengine import Config
 
+# What other trainers call them. At the top of a config, nothing would read these.
+_MEANT = {
+    **dict.fromkeys(["epochs", "max_epochs", "max_iters"], "train_cfg.max_epochs or .max_iters"),
+    **dict.fromkeys(["lr", "lr0"], "optim_wrapper.optimizer.lr"),
+    **dict.fromkeys(["batch", "batch_size"], "train_dataloader.batch_size"),
+    "imgsz": "--short-side",
+    "seed": "randomness.seed",
+}
+
 
 def add_train_arguments(parser: ArgumentParser) -> None:
     _add_shared_arguments(parser)
@@ -46,7 +55,14 @@ def _add_shared_arguments(parser: ArgumentParser) -> None:
     add("--precision", choices=["fp32", "bf16"], help="on any device; default: the config's")
     add("--max-detections", type=count, metavar="N", help="to report and to score, in an image")
     add("--amp", action="store_true", help="float16 on a GPU, bfloat16 on a CPU")
-    add("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="override settings")
+    add(
+        "--cfg-options",
+        nargs="+",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override settings, such as train_cfg.max_iters, train_dataloader.batch_size or "
+        "optim_wrapper.optimizer.lr",
+    )
     add("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
     add("--local_rank", "--local-rank", type=int, default=0, help="set by the launcher")
 
@@ -100,6 +116,9 @@ def _config_from(options: Namespace) -> "Config":
     if malformed := [option for option in options.cfg_options if "=" not in option]:
         raise InputError(f"--cfg-options takes KEY=VALUE, not {malformed[0]}")
     DictAction([], "overrides")(None, options, options.cfg_options)
+    if unread := [key for key in options.overrides if key in _MEANT and key not in cfg]:
+        meant = "; ".join(f"for {key}, use {_MEANT[key]}" for key in unread)
+        raise InputError(f"--cfg-options don't fit {options.config}: {meant}")
     try:
         cfg.merge_from_dict(options.overrides)
     except (KeyError, TypeError) as error:

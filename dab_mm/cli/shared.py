@@ -2,7 +2,8 @@
 
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 CHECKPOINT_HELP = "ours, the authors', MMDetection's, a Hugging Face folder, or hf://OWNER/NAME"
@@ -35,9 +36,10 @@ def model_settings(options: Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in names}
 
 
-def finish(message: str, faults: Sequence[BaseException]) -> None:
+def finish(summary: str, outputs: Iterable[Path | None], faults: Sequence[BaseException]) -> None:
     """Say what was written and what went wrong, and exit with an error if anything did."""
-    print(message)
+    written = [str(path) for path in outputs if path and path.exists()]
+    print(f"{summary}\nWrote {' and '.join(written)}")
     for fault in faults:
         print(f"dab-mm: {str(fault) or 'interrupted'}", file=sys.stderr)
     if faults:

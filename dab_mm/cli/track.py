@@ -31,6 +31,5 @@ def run(options: Namespace) -> None:
     for given in map(Path, (options.input, options.checkpoint)):
         if given.resolve() in [path.resolve() for path in outputs if path]:
             raise InputError(f"{given}: the results would be written over it. Choose another --out")
-    faults = track_footage(tracker, footage, outputs)
-    written = [str(path) for path in outputs if path and path.exists()]
-    shared.finish(f"Wrote {' and '.join(written)}", faults)
+    summary, faults = track_footage(tracker, footage, outputs)
+    shared.finish(summary, outputs, faults)

@@ -6,6 +6,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -29,7 +30,8 @@ class CocoFile(COCO):
             self.dataset = {"info": {}, "annotations": [], **json.loads(Path(path).read_bytes())}
             self._complete_annotations()
             self._drop_unused_parents()
-            self.createIndex()
+            with redirect_stdout(None):
+                self.createIndex()
             faults = self._faults()
         except KeyError as error:
             raise InputError(f"{path}: not a COCO annotation file: {error} is missing") from error

@@ -25,7 +25,7 @@ class Split(NamedTuple):
 def find_splits(folder: Path) -> dict[str, Split]:
     """Those of ``train``, ``val`` and ``test`` that `folder` has."""
     if not folder.is_dir():
-        raise InputError(f"{folder}: no such folder")
+        raise InputError(f"{folder}: {'is a file, not a' if folder.exists() else 'no such'} folder")
     splits: dict[str, Split] = {}
     for split, names in _SPLIT_NAMES.items():
         files = (folder / pattern.format(name) for pattern in _ANNOTATION_FILES for name in names)
@@ -35,7 +35,8 @@ def find_splits(folder: Path) -> dict[str, Split]:
         examples = ", ".join(pattern.format("train") for pattern in _ANNOTATION_FILES)
         raise InputError(
             f"{folder}: no COCO annotations. Looked for {examples}, and so for val. "
-            "A tracker also takes MOTChallenge sequences, such as train/NAME/gt/gt.txt"
+            "A tracker also takes MOTChallenge sequences, such as train/NAME/gt/gt.txt. "
+            "Labels in YOLO or VOC format must be converted to COCO"
         )
     return splits
 

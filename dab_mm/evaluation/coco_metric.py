@@ -66,7 +66,9 @@ class CocoMetric(evaluation.CocoMetric):
 
         metrics = {f"bbox_mAP{s}": round(overall.get(name, -1.0), 3) for name, s in _NAMES.items()}
         in_one_line = " ".join(f"{x:.3f}" for x in metrics.values())
-        print_log("\n".join(["", *scorer.summary_lines()]), "current")
+        first, *rest = scorer.summary_lines()
+        first = f"{first.split('maxDets')[0]}maxDets={caps[0]} ] = {metrics['bbox_mAP']:.3f}"
+        print_log("\n".join(["", first, *rest]), "current")
         print_log(f"bbox_mAP_copypaste: {in_one_line}", "current")
         if self.classwise and overall:
             print_log(f"\n{as_table(as_report(overall, classes=by_class))}", "current")

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from logging import WARNING
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -115,7 +116,8 @@ def _joined(contents: dict[str, Any], path: Path, truth: CocoFile) -> list[dict]
         if not shared:
             raise InputError(f"{path} and {truth.path} have no {kind} name in common")
     if missed := len(truth.imgs) - len(images):
-        print_log(f"{path} lacks {missed} of the images, whose objects count as missed", "current")
+        warning = f"{path} lacks {missed} of the images, whose objects count as missed"
+        print_log(warning, "current", WARNING)
     return [
         {**record, "image_id": images[record["image_id"]], "category_id": category}
         for record in contents["annotations"]

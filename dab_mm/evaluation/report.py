@@ -26,6 +26,6 @@ def as_table(report: Mapping[str, Any]) -> str:
         [name, *(row[key] if key in _COUNTS else f"{row[key]:.3f}" for key in columns)]
         for name, row in (*report.get("sequences", {}).items(), *classes.items(), ("all", report))
     ]
-    table = AsciiTable([["", *columns], *rows])
+    table = AsciiTable([["scores in %", *columns], *rows])
     table.justify_columns = dict.fromkeys(range(1, len(columns) + 1), "right")
     return table.table

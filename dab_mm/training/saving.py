@@ -1,8 +1,8 @@
 """Saving checkpoints so that a kill or a full disk never costs the last whole one."""
 
 import os
+import re
 import shutil
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from mmengine.runner import Runner
 
 from dab_mm.files import DRAFT_PREFIX, drafted
 from dab_mm.registry import HOOKS
+from dab_mm.training.earlier_runs import EarlierRun
 
 
 @HOOKS.register_module()
@@ -21,7 +22,8 @@ class CheckpointHook(hooks.CheckpointHook):
 
     def before_train(self, runner: Runner) -> None:
         super().before_train(runner)
-        runner.save_checkpoint = partial(_save_whole, type(runner).save_checkpoint, runner)
+        earlier = EarlierRun(runner, self.out_dir, re.sub(r"\{.*?\}", "*", self.filename_tmpl))
+        runner.save_checkpoint = partial(_save_whole, runner, earlier)
         if is_main_process():
             for leftover in Path(self.out_dir).glob(f"{DRAFT_PREFIX}*"):
                 shutil.rmtree(leftover)
@@ -68,11 +70,12 @@ class CheckpointHook(hooks.CheckpointHook):
 
 @master_only
 def _save_whole(
-    save: Callable, runner: Runner, out_dir: str, filename: str, **settings: Any
+    runner: Runner, earlier: EarlierRun, out_dir: str, filename: str, **settings: Any
 ) -> None:
     if not all(weight.isfinite().all() for weight in runner.model.parameters()):
         raise FloatingPointError(f"the weights are not finite, so {filename} was not saved")
+    earlier.set_aside()
     with drafted(Path(out_dir, filename)) as draft:
-        save(runner, str(draft.parent), draft.name, **settings)
+        type(runner).save_checkpoint(runner, str(draft.parent), draft.name, **settings)
         with draft.open("ab") as file:  # on the disk, before an older one is deleted
             os.fsync(file)

@@ -15,7 +15,7 @@ def plot_training(losses: Curve, scores: Curve, path: Path) -> None:
     left, right = figure.subplots(1, 2, sharex=True)
     left.plot([step for step, _ in losses], [loss for _, loss in losses])
     right.plot([step for step, _ in scores], [100 * score for _, score in scores], "o-")
-    for axes, title in ((left, "Training loss"), (right, "Validation AP")):
+    for axes, title in ((left, "Training loss"), (right, "Validation AP, in %")):
         axes.set(title=title, xlabel="Step")
         axes.grid(alpha=0.3)
     with drafted(path) as draft:
