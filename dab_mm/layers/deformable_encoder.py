@@ -15,7 +15,7 @@ from dab_mm.ops.gather import Sizes
 from dab_mm.ops.memory import in_parts
 from dab_mm.registry import MODELS, PartConfig, build_part
 
-_NUMBERS_AT_ONCE = 2**19  # so that a layer's intermediate results stay in a CPU's cache
+_NUMBERS_AT_ONCE = 2**21  # so that a layer's intermediate results need no fresh memory
 
 
 class DeformableLayer(nn.Module):
