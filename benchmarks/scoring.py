@@ -14,7 +14,7 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from dab_mm.apis.scoring import score_files
+from dab_mm.commands.evaluate import score_files
 from dab_mm.compat import import_trackeval
 
 IMAGES, OBJECTS, DETECTIONS = 5000, 7, 100

@@ -181,8 +181,8 @@ def test_short_side_scales_every_size():
 
 
 def test_demo_writes_scores_pictures_and_a_checkpoint(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("dab_mm.apis.demo.NUM_IMAGES", {"train": 16, "val": 8})
-    monkeypatch.setattr("dab_mm.apis.demo.CLIPS", {"train": (2, 3), "val": (1, 5)})
+    monkeypatch.setattr("dab_mm.commands.demo.NUM_IMAGES", {"train": 16, "val": 8})
+    monkeypatch.setattr("dab_mm.commands.demo.CLIPS", {"train": (2, 3), "val": (1, 5)})
     main(["demo", "--out", str(tmp_path), "--iterations", "3"])
     printed = capsys.readouterr().out
     assert "on 8 unseen images: AP " in printed and "on 1 unseen clips: HOTA " in printed

@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from dab_mm.apis import demo
+    from dab_mm.commands import demo
 
     folder, tracker_folder = options.out, options.out / "tracking"
     metrics = demo.run_detection_demo(folder, options.iterations)

@@ -27,14 +27,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from dab_mm.apis.detect_files import (
+    from dab_mm.apis.detector import Detector
+    from dab_mm.commands.detect import (
         DETECTIONS_FILE,
         EXPLANATIONS,
         PICTURES,
         detect_files,
         find_inputs,
     )
-    from dab_mm.apis.detector import Detector
 
     root, files = find_inputs(options.inputs, options.out)
     detector = Detector(**shared.model_settings(options), batch_size=options.batch_size)

@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     with redirect_stdout(sys.stderr):  # libraries print their progress
-        from dab_mm.apis.scoring import score_files
+        from dab_mm.commands.evaluate import score_files
         from dab_mm.evaluation.report import as_table
 
         report = score_files(options.truth, options.results, options.max_detections)

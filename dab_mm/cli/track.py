@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from dab_mm.apis.track_files import open_tracker, outputs_of, track_footage
+    from dab_mm.commands.track import open_tracker, outputs_of, track_footage
 
     if options.frame_rate is not None and not 0 < options.frame_rate < 10_000:
         raise InputError(f"--frame-rate can't be {options.frame_rate}")

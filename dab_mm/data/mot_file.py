@@ -1,8 +1,9 @@
 """MOTChallenge text files: ground truth, detections and results."""
 
+import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -26,6 +27,7 @@ ROW = np.dtype(
 )
 PERSON = 1  # the category of a file that has no such column
 DECIMALS = 3
+CLASS_NAMES_ENDING = ".classes.json"  # NAME.classes.json names the categories of NAME.txt
 
 
 def new_rows(count: int = 0, **columns: object) -> np.ndarray:
@@ -144,3 +146,8 @@ def write_rows(file: IO[str], rows: np.ndarray, with_categories: bool) -> None:
     categories = rows["category"] if with_categories else np.full(len(rows), -1)
     table = np.column_stack([rows["frame"], rows["id"], rows["box"], rows["score"], categories])
     np.savetxt(file, table, fmt="%d,%d" + f",%.{DECIMALS}f" * 5 + ",%d,-1,-1")
+
+
+def write_class_names(path: Path, names: Mapping[int, str]) -> None:
+    """The name of each category that was tracked, by its number."""
+    path.write_text(json.dumps(names, ensure_ascii=False) + "\n", "utf-8")

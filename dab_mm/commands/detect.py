@@ -11,8 +11,8 @@ import numpy as np
 from tqdm import tqdm
 
 from dab_mm.apis.detector import PICTURE_SCORE_THR, Detections, Detector
-from dab_mm.apis.scoring import DETECTIONS_FILE
 from dab_mm.apis.threads import behind
+from dab_mm.commands.evaluate import DETECTIONS_FILE
 from dab_mm.data.coco_writer import coco_writer
 from dab_mm.data.images import is_image, natural_order, read_image, write_image
 from dab_mm.data.video import VIDEO_SUFFIXES, read_video, video_writer
