@@ -14,7 +14,6 @@ from dab_mm.apis.models import load_model
 from dab_mm.compat.onnx_export import export_onnx
 from dab_mm.detection.detector import TransformerDetector
 from dab_mm.errors import InputError
-from dab_mm.files import drafted
 from dab_mm.tracking import TransCenter
 from dab_mm.tracking.targets import STRIDE
 
@@ -68,7 +67,7 @@ def _padding(batch: int, height: int, width: int) -> Tensor:
 
 
 def export(checkpoint: str | Path, out: Path, config: str | Path | Config | None = None) -> float:
-    """Write `out` if ONNX Runtime agrees with PyTorch on it. Returns their relative difference."""
+    """Write `out`, and check it in ONNX Runtime. Returns the relative difference from PyTorch."""
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("exporting needs more packages: pip install onnx onnxruntime onnxscript")
     import onnxruntime
@@ -77,13 +76,13 @@ def export(checkpoint: str | Path, out: Path, config: str | Path | Config | None
     if not isinstance(model, TransformerDetector | TransCenter):
         raise InputError(f"{checkpoint}: its {type(model).__name__} is not one of dab-mm's models")
     graph = graph_of(model)
-    with torch.no_grad(), torch.random.fork_rng([]), drafted(out) as draft:
+    with torch.no_grad(), torch.random.fork_rng([]):
         torch.manual_seed(0)
         inputs = graph.example(*CHECKED_SHAPE)
         expected = graph.eval()(**inputs)
-        export_onnx(graph, graph.example(*TRACED_SHAPE), list(expected), _metadata(model), draft)
+        export_onnx(graph, graph.example(*TRACED_SHAPE), list(expected), _metadata(model), out)
 
-        session = onnxruntime.InferenceSession(draft, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(out, providers=["CPUExecutionProvider"])
         outputs = session.run(list(expected), {name: x.numpy() for name, x in inputs.items()})
         difference = max(map(_difference, map(torch.from_numpy, outputs), expected.values()))
         if not difference <= TOLERANCE:

@@ -11,7 +11,6 @@ from mmengine.model import BaseModel
 
 from dab_mm.apis.config_edits import set_precision
 from dab_mm.apis.data_edits import set_classes
-from dab_mm.checkpoints import native
 from dab_mm.checkpoints.checkpoint import misfit_error
 from dab_mm.checkpoints.reading import read_checkpoint
 from dab_mm.checkpoints.stored_config import inference_config
@@ -61,9 +60,3 @@ def load_model(
     set_classes(cfg, classes)
     model.cfg, model.dataset_meta = cfg, {"classes": classes}
     return model.to(device).eval()
-
-
-def convert(source: str | Path, out: Path, config: str | Path | None = None) -> None:
-    """Write `source` as a checkpoint of ours, without any training state."""
-    model = load_model(source, config, device="cpu")
-    native.write(out, model.state_dict(), model.cfg.to_dict(), model.dataset_meta["classes"])

@@ -61,7 +61,8 @@ class Tracker:
         checkpoint: TransCenter's, or a detector's, on whose boxes `TransCenterTracker` then runs.
             This and the next three are as for `load_model`.
         classes: Track only the classes of these names.
-        score_thr: The score that starts a track, and that continues one in the first pass.
+        score_thr: Track only detections of at least this score. By default, the tracker's own
+            thresholds apply, by which a weaker detection can continue a track but not start one.
         frame_rate: The clip's, by default 30. It sets how far a lost object is expected to move.
     """
 
@@ -86,6 +87,10 @@ class Tracker:
     def reset(self) -> None:
         """Start a new clip."""
         self._frame_id = 0
+
+    def skip(self, num_frames: int) -> None:
+        """Say that frames are missing here, so that objects are expected to have moved further."""
+        self._frame_id += num_frames
 
     def update(self, frame: ImageSource) -> Tracks:
         """Track the next frame: a file, a PIL image, or a uint8 array in OpenCV's BGR order."""

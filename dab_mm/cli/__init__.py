@@ -9,7 +9,7 @@ from functools import cache
 from importlib import import_module
 
 from dab_mm.cli import convert, demo, detect, evaluate, export, running, track
-from dab_mm.cli.shared import INTERRUPTED
+from dab_mm.cli.signals import exit_status, sigterm_as_interrupt
 from dab_mm.cli.version import VersionAction
 from dab_mm.compat import require_stack
 from dab_mm.errors import InputError
@@ -44,14 +44,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         add_arguments(commands.add_parser(name, help=summary, description=summary))
     options = parser.parse_args(arguments)
     try:
-        require_stack()
-        _import_stack()
-        options.run(options)
+        with sigterm_as_interrupt():
+            require_stack()
+            _import_stack()
+            options.run(options)
     except (InputError, FloatingPointError, OSError) as error:
         # A data loader puts its worker's traceback in front of the message.
         sys.exit(f"dab-mm: {str(error).split('dab_mm.errors.InputError: ')[-1].strip()}")
-    except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+    except KeyboardInterrupt as interrupt:
+        sys.exit(exit_status(interrupt))
 
 
 @cache

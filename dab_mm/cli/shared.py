@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from dab_mm.cli.signals import exit_status
+
 CHECKPOINT_HELP = "ours, the authors', MMDetection's, a Hugging Face folder, or hf://OWNER/NAME"
 CONFIG_HELP = "needed where the checkpoint neither stores nor implies one"
-INTERRUPTED = 130
 
 
 def count(text: str) -> int:
@@ -43,4 +44,5 @@ def finish(summary: str, outputs: Iterable[Path | None], faults: Sequence[BaseEx
     for fault in faults:
         print(f"dab-mm: {str(fault) or 'interrupted'}", file=sys.stderr)
     if faults:
-        sys.exit(INTERRUPTED if isinstance(faults[-1], KeyboardInterrupt) else 1)
+        interrupts = [fault for fault in faults if isinstance(fault, KeyboardInterrupt)]
+        sys.exit(exit_status(interrupts[0]) if interrupts else 1)

@@ -12,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("checkpoint", help="TransCenter's, a detector's, or ready detections in a .txt")
     add("input", help="a video, a folder of frames, a MOTChallenge sequence, or a camera's number")
     add("--out", type=Path, required=True, metavar="DIR", help="for NAME.txt and NAME.mp4")
-    add("--score-thr", type=shared.score, help="the score that starts and continues a track")
+    add("--score-thr", type=shared.score, help="track only boxes of at least this score")
     add("--frame-rate", type=float, help="default: the input's, or else 30")
     add("--no-video", action="store_true", help="write only NAME.txt")
     add("--explain", action="store_true", help="film TransCenter's heatmap and displacements too")

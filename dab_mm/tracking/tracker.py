@@ -85,9 +85,9 @@ class TransCenterTracker:
         self.reset()
 
     def require_score(self, score: float | None) -> None:
-        """One score that both starts and continues a track. None changes nothing."""
+        """Use no detection below this score, and any other to start a track. None is no change."""
         if score is not None:
-            self.score_thr = self.birth_thr = score
+            self.score_thr = self.birth_thr = self.low_score_thr = score
 
     def reset(self) -> None:
         """Forget all tracks. A new `video_id`, or a `frame_id` that doesn't rise, does so too."""
