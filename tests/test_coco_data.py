@@ -134,7 +134,7 @@ def test_unused_parent_category_is_no_class(parent, tmp_path):
     ("change", "cause"),
     [
         (lambda file: file.pop("images"), "'images' is missing"),
-        (lambda file: file["images"][0].pop("width"), "width or height: 1"),
+        (lambda file: file["images"][0].pop("file_name"), "width or height: 1"),
         (lambda file: file["images"][0].update(width="n/a"), "width or height: 1"),
         (lambda file: file["annotations"][0].update(bbox=[1, 2]), "not a COCO annotation file"),
         (lambda file: file["annotations"][0].update(image_id=8), "images that it doesn't list: 8"),

@@ -3,12 +3,24 @@
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+from dab_mm.errors import InputError
 
 # MOT16 and MOT17: person on vehicle, static person, distractor, reflection.
 _DISTRACTORS = (2, 7, 8, 12)
 _NON_MOTORISED_VEHICLE = 6
+
+
+class Classes(Enum):
+    """How much a file of boxes says of their classes."""
+
+    NAMED = auto()
+    NUMBERED = auto()
+    ABSENT = auto()
 
 
 @dataclass(frozen=True)
@@ -19,6 +31,8 @@ class ClipInfo:
     class_names: Mapping[int, str]  # by category. Any other category is background
     distractors: tuple[int, ...] = ()  # categories on which a prediction is not counted
     copies: tuple[str, ...] = ()  # other names of the same frames
+    classes: Classes = Classes.NAMED  # otherwise `class_names` are made up
+    source: str = ""  # the folder or the annotation file
 
 
 @dataclass
@@ -39,6 +53,17 @@ def benchmark_distractors(clip_name: str) -> tuple[int, ...]:
     if clip_name.startswith("MOT20-"):
         return (*_DISTRACTORS, _NON_MOTORISED_VEHICLE)
     return _DISTRACTORS if clip_name.startswith(("MOT16-", "MOT17-")) else ()
+
+
+def require_pixels(boxes: ArrayLike, source: object) -> None:
+    """Refuse boxes (x, y, width, height) if most of them lie within the first pixel."""
+    table = np.reshape(boxes, (-1, 4))
+    shares = (abs(table) <= 1).all(1) & (table[:, 2:] % 1 > 0).any(1)
+    if 2 * shares.sum() > len(table):
+        raise InputError(
+            f"{source}: {shares.sum()} of its {len(table)} boxes have no number above 1, so they "
+            "seem to be shares of the picture. Give left, top, width and height in pixels"
+        )
 
 
 def composed(name: str) -> str:

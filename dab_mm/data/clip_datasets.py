@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 from mmengine.dataset import BaseDataset
 from mmengine.dist import get_dist_info
-from mmengine.logging import print_log
 from torch.utils.data import Sampler
 
-from dab_mm.data.clip import Clip, common_name
+from dab_mm.data.clip import Classes, Clip, common_name
 from dab_mm.data.coco_clips import read_coco_clips, read_crowdhuman
 from dab_mm.data.images import require_images
-from dab_mm.data.mot_file import corners, in_frame, new_rows
+from dab_mm.data.mot_file import PERSON, corners, in_frame, new_rows
 from dab_mm.data.mot_sequences import numbered_classes, read_sequences
+from dab_mm.data.names import match_classes
+from dab_mm.data.reading import log_counts, log_once
 from dab_mm.errors import InputError, some_of
 from dab_mm.registry import DATA_SAMPLERS, DATASETS
 
@@ -51,7 +52,7 @@ class ClipDataset(BaseDataset, metaclass=ABCMeta):
         require_images((path for clip in self.clips for path in clip.images), self._source)
         self._labels = self._settle_classes()
         if self.half:
-            print_log(f"{self._source}: using the {self.half} half of each clip", "current")
+            log_once(f"{self._source}: using the {self.half} half of each clip")
         items = []
         for index, clip in enumerate(self.clips):
             if clip.truth is None and not self.test_mode:
@@ -66,14 +67,20 @@ class ClipDataset(BaseDataset, metaclass=ABCMeta):
 
     def _settle_classes(self) -> dict[str, int]:
         """Each class's label, by its common name."""
+        given = self._metainfo.get("classes") or ()
+        if len(given) == 1 and all(clip.info.classes is Classes.ABSENT for clip in self.clips):
+            log_once(f"{self._source}: has no classes, so every box is taken as {given[0]}")
+            for clip in self.clips:
+                clip.info = replace(clip.info, class_names={PERSON: given[0]})
         named = (pair for clip in self.clips for pair in clip.info.class_names.items())
         pairs = sorted({(number, common_name(name)) for number, name in named})
         found = {name: number for number, name in pairs}
         if not len(pairs) == len(found) == len(dict(pairs)):
             raise InputError(f"{self._source}: its clips number their classes differently: {pairs}")
-        classes = self._metainfo.get("classes") or tuple(found) or ("person",)
+        classes = given or tuple(found) or ("person",)
         self._metainfo["classes"] = classes
-        labels = {common_name(name): label for label, name in enumerate(classes)}
+        in_data = match_classes(dict(enumerate(classes)), {name: name for name in found})
+        labels = {in_data.get(n, common_name(name)): n for n, name in enumerate(classes)}
         absent, others = labels.keys() - found.keys(), found.keys() - labels.keys()
         if absent and others:
             raise InputError(
@@ -81,24 +88,50 @@ class ClipDataset(BaseDataset, metaclass=ABCMeta):
                 f"checkpoint names, but has {some_of(sorted(others))}"
             )
         if others:
-            print_log(f"Leaving out the classes {some_of(sorted(others))}", "current")
+            log_once(f"{self._source}: leaving out the classes {some_of(sorted(others))}")
         # A class that one clip lacks is still a false positive there.
         known = {number: name for number, name in pairs if name in labels}
         if not any(clip.info.distractors for clip in self.clips):
             known = numbered_classes(absent) | known
+        names = known or dict(enumerate(labels, 1))
         for clip in self.clips:
-            clip.info = replace(clip.info, class_names=known or dict(enumerate(labels, 1)))
+            clip.info = replace(clip.info, class_names=names, classes=Classes.NAMED)
         return labels
 
     def filter_data(self) -> list[dict]:
         """With `filter_cfg.filter_empty_gt`, train only on frames that have an object."""
-        if self.test_mode or not (self.filter_cfg or {}).get("filter_empty_gt"):
+        if self.test_mode:
             return self.data_list
-        return [
+        self._log_unused_boxes()
+        if not (self.filter_cfg or {}).get("filter_empty_gt"):
+            return self.data_list
+        kept = [
             item
             for item in self.data_list
             if self._instances(self.clips[item["clip"]], item["position"])
         ]
+        filtered = {"dropped by filter_cfg as empty": len(self.data_list) - len(kept)}
+        log_counts(self._source, len(self.data_list), "frames", filtered)
+        return kept
+
+    def _log_unused_boxes(self) -> None:
+        spans = {item["clip"]: item["span"] for item in self.data_list}
+        parts = []
+        for index, span in spans.items():
+            clip = self.clips[index]
+            assert clip.truth is not None
+            parts.append(
+                clip.truth[np.isin(clip.truth["frame"], clip.frames[span.start : span.stop])]
+            )
+        rows = np.concatenate(parts)
+        marked = rows[rows["score"] != 0]
+        objects = _objects(rows, self.clips[0])  # all clips have the same classes by now
+        fates = {
+            "dropped for their confidence of 0": len(rows) - len(marked),
+            "dropped for their class": len(marked) - len(objects),
+            f"ignored as crowds or under {LEAST_VISIBILITY:.0%} visible": _ignored(objects).sum(),
+        }
+        log_counts(self._source, len(rows), "boxes", fates)
 
     def prepare_data(self, idx: int) -> Any:
         item = self.data_list[idx]
@@ -128,9 +161,8 @@ class ClipDataset(BaseDataset, metaclass=ABCMeta):
     def _instances(self, clip: Clip, position: int) -> list[dict[str, Any]]:
         rows = new_rows() if clip.truth is None else in_frame(clip.truth, clip.frames[position])
         names = clip.info.class_names
-        rows = rows[(rows["score"] != 0) & np.isin(rows["category"], list(names))]
-        ignored = rows["crowd"] | (rows["visibility"] < LEAST_VISIBILITY)
-        columns = (corners(rows), rows["category"], rows["id"], ignored)
+        rows = _objects(rows, clip)
+        columns = (corners(rows), rows["category"], rows["id"], _ignored(rows))
         return [
             dict(
                 bbox=box,
@@ -140,6 +172,14 @@ class ClipDataset(BaseDataset, metaclass=ABCMeta):
             )
             for box, category, id, ignore in zip(*(c.tolist() for c in columns), strict=True)
         ]
+
+
+def _objects(rows: np.ndarray, clip: Clip) -> np.ndarray:
+    return rows[(rows["score"] != 0) & np.isin(rows["category"], list(clip.info.class_names))]
+
+
+def _ignored(rows: np.ndarray) -> np.ndarray:
+    return rows["crowd"] | (rows["visibility"] < LEAST_VISIBILITY)
 
 
 def _for_tracking_and_scoring(clip: Clip, position: int) -> dict[str, Any]:

@@ -43,9 +43,14 @@ def read_coco_clips(annotations: Path, image_folder: Path) -> list[Clip]:
             _require_ids([coco.imgToAnns[image["id"]] for image in images], annotations)
             require_unique_ids(truth[(truth["score"] != 0) & ~truth["crowd"]], annotations)
         distractors = benchmark_distractors(name)
-        info = ClipInfo(name, {PERSON: "person"} if distractors else class_names, distractors)
+        info = ClipInfo(
+            name,
+            {PERSON: "person"} if distractors else class_names,
+            distractors,
+            source=str(annotations),
+        )
         sizes = {(image["width"], image["height"]) for image in images}
-        size = sizes.pop() if len(sizes) == 1 else None
+        size = sizes.pop() if len(sizes) == 1 and images[0]["width"] else None
         paths = [str(image_folder / image["file_name"]) for image in images]
         clips.append(
             Clip(info, frames, paths, truth if coco.anns else None, video.get("fps"), size)
@@ -92,7 +97,7 @@ def read_crowdhuman(annotations: Path, image_folder: Path) -> list[Clip]:
                     for person in people
                 ],
             )
-            info = ClipInfo(image["ID"], {PERSON: "person"})
+            info = ClipInfo(image["ID"], {PERSON: "person"}, source=str(annotations))
             clips.append(Clip(info, [1], [str(image_folder / f"{image['ID']}.jpg")], truth))
     except (KeyError, ValueError) as error:
         raise InputError(f"{annotations}: not a CrowdHuman file: {error!r}") from error

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dab_mm.data.limits import LAST_FRAME, MOST_BOXES_IN_A_FRAME
+from dab_mm.data.reading import shared_parse
 from dab_mm.errors import InputError, some_of
-from dab_mm.files import drafted
 
 ROW = np.dtype(
     [
@@ -28,6 +28,12 @@ ROW = np.dtype(
 PERSON = 1  # the category of a file that has no such column
 DECIMALS = 3
 CLASS_NAMES_ENDING = ".classes.json"  # NAME.classes.json names the categories of NAME.txt
+# A cell that a spreadsheet couldn't compute or show, in any language: #REF!, #N/A, #NAME?, ####.
+_FAILED_CELL = re.compile(
+    r"""( \#[^\sa-z,;\#]+[!?] | \#N/[A-Z] | \#NV ) "? ( [,;\t] | \ +[-\d\#] | $ )
+    | \#+ "? [,;\t] \ * [-\d\#"]""",
+    re.VERBOSE,
+)
 
 
 def new_rows(count: int = 0, **columns: object) -> np.ndarray:
@@ -68,9 +74,14 @@ def corners(rows: np.ndarray) -> np.ndarray:
 
 def read_rows(path: Path) -> np.ndarray:
     """The file's rows, sorted by frame."""
+    return read_rows_and_classes(path)[0]
+
+
+def read_rows_and_classes(path: Path, zero_is_a_class: bool = False) -> tuple[np.ndarray, bool]:
+    """The file's rows, sorted by frame, and whether it has a class column."""
     table = _read_table(path)
     if not len(table):
-        return new_rows()
+        return new_rows(), False
     if table.shape[1] < 6:
         raise InputError(f"{path}: a row needs frame, id, left, top, width and height")
     counts = table[:, :2]
@@ -93,24 +104,32 @@ def read_rows(path: Path) -> np.ndarray:
     if table.shape[1] > 6:
         rows["score"] = table[:, 6]
     # MOT15 has world coordinates here, and many files -1 or 0 throughout.
-    if table.shape[1] > 7 and _are_categories(table[:, 7]):
+    has_classes = table.shape[1] > 7 and _are_categories(table[:, 7], zero_is_a_class)
+    if has_classes:
         rows["category"] = table[:, 7]
         if table.shape[1] == 9 and table[:, 8].any():
             rows["visibility"] = np.where(table[:, 8] < 0, 1, table[:, 8])
-    return by_frame(rows)
+    return by_frame(rows), has_classes
 
 
-def _are_categories(column: np.ndarray) -> bool:
-    return bool(column.any() and (column >= 0).all() and (column % 1 == 0).all())
+def _are_categories(column: np.ndarray, zero_is_a_class: bool) -> bool:
+    whole = (column >= 0).all() and (column % 1 == 0).all()
+    return bool(whole and (zero_is_a_class or column.any()))
 
 
+@shared_parse
 def _read_table(path: Path) -> np.ndarray:
     try:
         text = path.read_text("utf-8-sig")
     except ValueError as error:
         raise InputError(f"{path}: not UTF-8 text: {error}") from error
-    stripped = enumerate((line.strip(" \t,;") for line in text.splitlines()), 1)
-    lines = [(number, line) for number, line in stripped if line and line[0] != "#"]
+    lines = []
+    for number, line in enumerate(text.splitlines(), 1):
+        values, mark, comment = line.partition("#")
+        if _FAILED_CELL.match(mark + comment.rstrip()):
+            raise InputError(f"{path}: line {number} holds a spreadsheet's error: {line.strip()}")
+        if values := values.strip(" \t,;"):
+            lines.append((number, values))
     if lines and not re.search(r"\b\d", lines[0][1]):  # a header
         del lines[0]
     if not lines:
@@ -138,7 +157,7 @@ def require_unique_ids(rows: np.ndarray, source: object) -> None:
 
 def write_results(path: Path, rows: np.ndarray) -> None:
     """As the benchmarks take them. The category is written only if some row is not a person."""
-    with drafted(path) as draft, draft.open("w") as file:
+    with path.open("w") as file:
         write_rows(file, rows, with_categories=bool((rows["category"] != PERSON).any()))
 
 
@@ -151,3 +170,10 @@ def write_rows(file: IO[str], rows: np.ndarray, with_categories: bool) -> None:
 def write_class_names(path: Path, names: Mapping[int, str]) -> None:
     """The name of each category that was tracked, by its number."""
     path.write_text(json.dumps(names, ensure_ascii=False) + "\n", "utf-8")
+
+
+def read_class_names(path: Path) -> dict[int, str]:
+    try:
+        return {int(key): str(name) for key, name in json.loads(path.read_bytes()).items()}
+    except (AttributeError, ValueError) as error:
+        raise InputError(f'{path}: not class names by number, as in {{"1": "car"}}') from error

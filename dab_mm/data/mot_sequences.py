@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dab_mm.data.clip import Clip, ClipInfo, benchmark_distractors
+from dab_mm.data.clip import Classes, Clip, ClipInfo, benchmark_distractors, require_pixels
 from dab_mm.data.images import images_in, is_image
-from dab_mm.data.mot_file import PERSON, read_rows, require_unique_ids
+from dab_mm.data.mot_file import PERSON, read_rows, read_rows_and_classes, require_unique_ids
 from dab_mm.errors import InputError, gathered_faults, some_of
 
 _TRUTH, _DETECTIONS, _SETTINGS = "gt/gt.txt", "det/det.txt", "seqinfo.ini"
@@ -48,6 +48,7 @@ def read_sequence(folder: Path, with_detections: bool = False) -> Clip:
     settings = _read_settings(folder)
     images = _find_images(folder, settings.get("imdir", "img1"))
     info, truth = read_truth(folder / _TRUTH, folder.name)
+    info = replace(info, source=str(folder))
     detections = read_rows(folder / _DETECTIONS) if with_detections else None
     labelled = [rows["frame"] for rows in (truth, detections) if rows is not None]
     frames = _number_frames(
@@ -60,22 +61,31 @@ def read_sequence(folder: Path, with_detections: bool = False) -> Clip:
 
 def read_truth(path: Path, name: str) -> tuple[ClipInfo, np.ndarray | None]:
     """The ground truth of the sequence `name`, if `path` exists, and what its categories mean."""
-    truth = read_rows(path) if path.exists() else None
+    truth, has_classes = read_rows_and_classes(path) if path.exists() else (None, False)
+    labels, classes = path.with_name("labels.txt"), Classes.NAMED
     used = [] if truth is None else np.unique(truth["category"][truth["score"] != 0]).tolist()
     if distractors := benchmark_distractors(name):
         names = {PERSON: "person"}
-    elif (labels := path.with_name("labels.txt")).exists():  # as CVAT writes it
+    elif labels.exists():  # as CVAT writes it
         lines = labels.read_text("utf-8-sig").splitlines()
         names = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()}
+        if not has_classes and len(names) > 1 and used:
+            names, classes = {PERSON: class_name(PERSON)}, Classes.ABSENT
         if unnamed := set(used) - names.keys():
             raise InputError(
                 f"{labels}: has no line for the class {some_of(unnamed)} of {path.name}"
             )
     else:
         names = {number: class_name(number) for number in used}
+        classes = Classes.NUMBERED if has_classes else Classes.ABSENT
     if truth is not None:
         require_unique_ids(truth[truth["score"] != 0], path)
-    return ClipInfo(name, names, distractors), truth
+        require_pixels(truth["box"], path)
+        # CVAT writes 0 for a box that is marked as occluded, however much of it shows.
+        is_flag = np.isin(truth["visibility"], (0, 1)).all()
+        if is_flag and (labels.exists() or not distractors):
+            truth["visibility"] = 1
+    return ClipInfo(name, names, distractors, classes=classes), truth
 
 
 def class_name(category: int) -> str:

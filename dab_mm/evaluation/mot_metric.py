@@ -75,6 +75,7 @@ class MOTChallengeMetric(evaluation.MOTChallengeMetric):
             (info, *_), truth, tracks = zip(*frames, strict=True)
             rows = self._postprocessed(np.concatenate(tracks))
             if self.outfile_prefix:
+                Path(self.outfile_prefix).mkdir(parents=True, exist_ok=True)
                 for name in (info.name, *info.copies):
                     write_results(Path(self.outfile_prefix, f"{name}.txt"), rows)
             if truth[0] is not None:
