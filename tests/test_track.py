@@ -16,7 +16,7 @@ import dab_mm
 from dab_mm.cli import main
 from dab_mm.data.images import images_in, read_image
 from dab_mm.data.mot_file import corners, in_frame, read_rows
-from dab_mm.data.video import read_video, video_writer
+from dab_mm.data.video import read_frames, video_writer
 
 GAPPY = "".join(f"{t},-1,{10 + t},5,20,30,0.9\n" for t in (1, 2, 6, 7))
 
@@ -45,7 +45,7 @@ def test_every_frame_is_written_at_its_rate_blank_or_not(detections, frames, tmp
     run("track", tmp_path / "det.txt", film(tmp_path / "a b.mp4"), "--out", tmp_path / "new/out")
     assert f"Frames: 7. Tracks: {int(bool(frames))}." in capsys.readouterr().out
     assert length_and_rate(tmp_path / "new/out/a b.mp4") == (7, 12.5)
-    last = list(read_video(tmp_path / "new/out/a b.mp4")[0])[-1]
+    last = list(read_frames(tmp_path / "new/out/a b.mp4"))[-1][1]
     np.testing.assert_allclose(last[300, 600], (200, 0, 0), atol=8)
     rows = read_rows(tmp_path / "new/out/a b.txt")
     assert (rows["frame"].tolist(), rows["id"].tolist()) == (frames, [1] * len(frames))
@@ -130,7 +130,7 @@ def test_a_video_that_a_phone_stored_sideways_is_turned_upright(tmp_path):
         stream = file.add_stream("h264", 10, width=64, height=48)
         stream.set_display_rotation(-90)
         file.mux([*stream.encode(av.VideoFrame.from_ndarray(stored, "bgr24")), *stream.encode()])
-    (frame,) = read_video(tmp_path / "phone.mp4")[0]
+    ((_, frame),) = read_frames(tmp_path / "phone.mp4")
     by_opencv = cv2.VideoCapture(str(tmp_path / "phone.mp4")).read()[1]
     assert frame.shape == (64, 48, 3) and frame[:12, -12:].min() > 200
     assert np.abs(frame.astype(int) - by_opencv).mean() < 2

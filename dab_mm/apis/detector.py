@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from logging import WARNING
 from pathlib import Path
 from typing import Any, overload
 
@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from mmengine import Config
 from mmengine.dataset import pseudo_collate
+from mmengine.logging import print_log
 
 from dab_mm.apis.predictor import Predictor, check_score
 from dab_mm.apis.threads import ahead
 from dab_mm.data.footage import open_footage
-from dab_mm.data.images import ImageSource, as_bgr, is_image
+from dab_mm.data.images import ImageSource, as_bgr
 from dab_mm.errors import InputError
 from dab_mm.visualization.boxes import draw_detections
 from dab_mm.visualization.explanations import explain_detection
@@ -95,10 +96,10 @@ class Detector:
         images are read while the model runs.
         """
         if isinstance(images, str | Path):
-            images = [images] if is_image(Path(images)) else _frames_of(str(images))
+            images = _frames_of(str(images))
         prepared = map(self._prepare, images)
         count = self.batch_size * _BATCHES_SORTED_TOGETHER if self.batch_size > 1 else 1
-        for group in ahead(iter(lambda: list(islice(prepared, count)), [])):
+        for group in ahead(_groups(prepared, count)):
             yield from self._detect(group)
 
     def explain(self, detections: Detections, index: int = 0) -> np.ndarray:
@@ -128,4 +129,23 @@ class Detector:
 
 
 def _frames_of(source: str) -> Iterator[np.ndarray]:
-    return (frame for _, frame in open_footage(source).frames)
+    footage = open_footage(source)
+    if footage.skipped:
+        message = f"{source}: files skipped, because they are not pictures: {footage.skipped}"
+        print_log(message, "current", WARNING)
+    return (frame for _, frame in footage.frames)
+
+
+def _groups(items: Iterator, size: int) -> Iterator[list]:
+    """Lists of up to `size` items. An `InputError` comes after all the items before it."""
+    group = []
+    try:
+        for item in items:
+            group.append(item)
+            if len(group) == size:
+                yield group
+                group = []
+    except InputError:
+        yield group
+        raise
+    yield group

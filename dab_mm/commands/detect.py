@@ -14,8 +14,9 @@ from dab_mm.apis.detector import PICTURE_SCORE_THR, Detections, Detector
 from dab_mm.apis.threads import behind
 from dab_mm.commands.evaluate import DETECTIONS_FILE
 from dab_mm.data.coco_writer import coco_writer
-from dab_mm.data.images import is_image, natural_order, read_image, write_image
-from dab_mm.data.video import VIDEO_SUFFIXES, read_video, video_writer
+from dab_mm.data.images import natural_order, picture_name, write_image
+from dab_mm.data.media import kind_of, open_media
+from dab_mm.data.video import video_writer
 from dab_mm.errors import InputError
 from dab_mm.visualization.hook import EXPLANATIONS
 
@@ -58,7 +59,7 @@ def _absolute(path: Path) -> Path:
 def _media_in(folder: Path) -> Iterator[Path]:
     for path in folder.rglob("*"):
         hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-        if not hidden and (is_image(path) or path.suffix.lower() in VIDEO_SUFFIXES):
+        if not hidden and kind_of(path):
             yield path
 
 
@@ -95,7 +96,7 @@ def detect_files(
             if pictures:
                 album.add(item, found.plot(detector.score_thr or PICTURE_SCORE_THR))
 
-        total = len(files) if all(map(is_image, files)) else None
+        total = len(files) if all(kind_of(root / f) == "picture" for f in files) else None
         with behind(write) as write_later:
             try:
                 for found in tqdm(
@@ -115,12 +116,9 @@ def detect_files(
 
 
 def _read(root: Path, file: Path) -> Iterator[tuple[Item, np.ndarray]]:
-    if is_image(file):
-        yield Item(file), read_image(root / file)
-        return
-    frames, frame_rate, _ = read_video(root / file)
-    for number, frame in enumerate(frames, 1):
-        yield Item(file, number, frame_rate), frame
+    media = open_media(root / file)
+    for number, frame in media.frames:
+        yield Item(file, number, media.frame_rate), frame
 
 
 class _Album(ExitStack):
@@ -129,12 +127,14 @@ class _Album(ExitStack):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.folder = folder
+        self._file: Path | None = None
 
     def add(self, item: Item, picture: np.ndarray) -> None:
         if item.frame is None:
-            write_image(self.folder / item.file, picture)
+            write_image(self.folder / picture_name(item.name), picture)
             return
-        if item.frame == 1:
+        if item.file != self._file:
+            self._file = item.file
             self.close()
             name = item.file if item.file.suffix == ".mp4" else f"{item.file}.mp4"
             self._write = self.enter_context(video_writer(self.folder / name, item.frame_rate))

@@ -1,6 +1,6 @@
 """What the commands read frames from: a video, a folder of frames, a sequence or a camera."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +9,8 @@ import numpy as np
 
 from dab_mm.data import mot_sequences
 from dab_mm.data.images import images_in, read_image
-from dab_mm.data.video import read_video
-from dab_mm.errors import InputError
+from dab_mm.data.media import open_media
+from dab_mm.errors import InputError, some_of
 
 
 @dataclass(frozen=True)
@@ -20,14 +20,16 @@ class Footage:
     frame_rate: float | None = None
     length: int | None = None
     is_blank: bool = False  # its frames have numbers, but no pixels
+    skipped: int = 0  # how many files in its folder are not pictures
 
 
 def open_footage(source: str) -> Footage:
     """`source` is a path, or a camera's number."""
     path = Path(source)
     if path.is_file():
-        frames, frame_rate, length = read_video(path)
-        return Footage(path.stem, enumerate(frames, 1), frame_rate, length)
+        media = open_media(path)
+        frames = ((number or 1, frame) for number, frame in media.frames)
+        return Footage(path.stem, frames, media.frame_rate, media.length)
     if path.is_dir():
         return _folder(path.absolute())
     if source.isdecimal():
@@ -38,11 +40,27 @@ def open_footage(source: str) -> Footage:
 def _folder(folder: Path) -> Footage:
     if mot_sequences.is_sequence(folder):
         clip = mot_sequences.read_sequence(folder)
-        frames = zip(clip.frames, map(read_image, clip.images), strict=True)
-        return Footage(folder.name, frames, clip.frame_rate, len(clip.frames))
-    if not (images := images_in(folder)):
+        images, numbers, frame_rate = list(map(Path, clip.images)), clip.frames, clip.frame_rate
+    elif images := images_in(folder):
+        numbers, frame_rate = range(1, len(images) + 1), None
+    else:
         raise InputError(f"{folder}: holds no images, and is no MOTChallenge sequence")
-    return Footage(folder.name, enumerate(map(read_image, images), 1), length=len(images))
+    others = set(images[0].parent.glob("[!.]*")).difference(images)
+    skipped = sum(path.is_file() for path in others)
+    frames = _read_images(numbers, images)
+    return Footage(folder.name, frames, frame_rate, len(images), skipped=skipped)
+
+
+def _read_images(numbers: Sequence[int], images: list[Path]) -> Iterator[tuple[int, np.ndarray]]:
+    """Each good frame, and then an `InputError` that names the others."""
+    faults = []
+    for number, path in zip(numbers, images, strict=True):
+        try:
+            yield number, read_image(path)
+        except InputError as error:
+            faults.append(error)
+    if faults:
+        raise InputError(some_of(faults))
 
 
 def _camera(number: int) -> Footage:

@@ -1,28 +1,39 @@
 """Reading images: the one way for training, testing, the commands and the Python API."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import count
+from logging import WARNING
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 from mmcv.transforms import BaseTransform
-from PIL import Image, ImageOps
+from mmengine.logging import print_log
+from PIL import ExifTags, Image
 
-from dab_mm.data.limits import LONGEST_ASPECT_RATIO
+from dab_mm.data.image_formats import format_by_name, is_image, is_thumbnail, open_image
+from dab_mm.data.limits import require_usual_shape
 from dab_mm.errors import InputError, some_of
-from dab_mm.files import drafted
 from dab_mm.registry import TRANSFORMS
 
 ImageSource = str | Path | np.ndarray | Image.Image
 
-IMAGE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 _DIMMEST_16_BIT_PEAK = 64  # of 255: data of 14 bits or fewer stays below
-
-
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".")
+_JPEG_FILLER = (127, 128)  # the grey that stands for missing data
+_SINGLE_PICTURE_FORMATS = ("MPO", "PSD")  # their other frames are previews, depth maps or layers
+_WRITTEN_FORMATS = ("BMP", "JPEG", "PNG", "TIFF", "WEBP")
+_EXIF_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def natural_order(path: Path) -> str:
@@ -31,13 +42,13 @@ def natural_order(path: Path) -> str:
 
 
 def images_in(folder: Path) -> list[Path]:
-    return sorted(filter(is_image, folder.glob("*")), key=natural_order)
+    return sorted(filter(is_image, folder.glob("[!.]*")), key=natural_order)
 
 
 def as_bgr(source: ImageSource) -> np.ndarray:
     """uint8 [H, W, 3]. An array must be grey, or in OpenCV's order already: BGR or BGRA."""
     if isinstance(source, Image.Image):
-        return _pixels(ImageOps.exif_transpose(source), "a PIL image")
+        return _pixels(_upright(source), "a PIL image")
     if not isinstance(source, np.ndarray):
         return read_image(source)
     image = np.atleast_3d(source)
@@ -47,32 +58,98 @@ def as_bgr(source: ImageSource) -> np.ndarray:
             "an image array must be uint8 [H, W] or [H, W, 1, 3 or 4], not "
             f"{source.dtype} {list(source.shape)}"
         )
-    _require_usual_shape(image.shape[:2], "an image array")
+    require_usual_shape(image.shape[:2], "an image array")
     return np.ascontiguousarray(np.broadcast_to(image[..., :3], (*image.shape[:2], 3)))
 
 
 def read_image(path: str | Path, labelled_size: tuple[int, int] | None = None) -> np.ndarray:
-    """BGR, turned as its EXIF data says, unless only the stored pixels have the `labelled_size`.
-
-    Pillow reads it, because OpenCV accepts a truncated file and has no useful limit on size.
-    """
-    try:
-        with Image.open(path) as image:
-            deep = ";16" in str(image.tile)  # type: ignore[attr-defined]
-            upright = ImageOps.exif_transpose(image)
-            fitting = [form for form in (upright, image) if labelled_size in (None, form.size)]
-            pixels = _pixels(fitting[0], path, deep) if fitting else None
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path}: not a readable image: {error}") from error
-    if pixels is None:
-        raise InputError(
-            f"{path}: its size is {upright.size}, but it is labelled as {labelled_size}"
-        )
+    """BGR, turned as its EXIF data says, unless only the stored pixels have the `labelled_size`."""
+    pixels, is_cut_short = decode_image(path, labelled_size)
+    if is_cut_short:
+        report_cut_short(path)
     return pixels
 
 
+def decode_image(
+    path: str | Path, labelled_size: tuple[int, int] | None = None, reduced: bool = False
+) -> tuple[np.ndarray, bool]:
+    """The pixels, and whether the file is a JPEG that lacks its end.
+
+    With `reduced`, a JPEG is checked as usual but decoded at an eighth of its size, to save time.
+    """
+    with open_image(path) as image:
+        file, stored_size = image.fp, image.size  # type: ignore[attr-defined]
+        require_usual_shape(stored_size, path)
+        deep = ";16" in str(image.tile)  # type: ignore[attr-defined]
+        if reduced and image.format in ("JPEG", "MPO"):
+            image.draft(None, (max(image.width // 8, 1), max(image.height // 8, 1)))
+        image.load()
+        is_cut_short = getattr(file, "is_cut_short", False)
+        if is_cut_short and np.isin(np.asarray(image)[image.height // 2 :], _JPEG_FILLER).all():
+            raise InputError(f"{path}: not a readable image: over half of it is missing")
+        upright = _upright(image)
+        upright_size = stored_size if upright.size == image.size else stored_size[::-1]
+        if labelled_size in (None, upright_size):
+            return _pixels(upright, path, deep), is_cut_short
+        if labelled_size == stored_size:
+            return _pixels(image, path, deep), is_cut_short
+    raise InputError(f"{path}: its size is {upright_size}, but it is labelled as {labelled_size}")
+
+
+def report_cut_short(path: str | Path) -> None:
+    """The logger shows a warning only once."""
+    print_log(f"{path}: the file is cut short. Any missing part is grey", "current", WARNING)
+
+
+def list_pages(path: Path) -> tuple[list[int], float | None]:
+    """The indices of a TIFF's pages or an animation's frames, and an animation's frame rate."""
+    pages, milliseconds = [], 0.0
+    with open_image(path) as image:
+        if image.format in _SINGLE_PICTURE_FORMATS or not getattr(image, "is_animated", False):
+            return [0], None
+        for index in count():
+            try:
+                image.seek(index)
+                if image.format in ("WEBP", "AVIF"):  # only decoding tells their durations
+                    image.load()
+            except EOFError:
+                break
+            except Exception:  # a damaged page, which `read_pages` reports in its turn
+                return [*pages, index], None
+            if not is_thumbnail(image):
+                pages.append(index)
+                milliseconds += image.info.get("duration", 0)
+    return pages, 1000 * len(pages) / milliseconds if milliseconds else None
+
+
+def read_pages(path: Path, pages: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+    """Each good page's number and pixels, and then an `InputError` if there are others."""
+    faults = []
+    with open_image(path) as image:
+        for number, index in enumerate(pages, 1):
+            try:
+                image.seek(index)
+                deep = ";16" in str(image.tile)  # type: ignore[attr-defined]
+                pixels = _pixels(_upright(image), f"page {number}", deep)
+            except Exception as error:
+                faults.append(error if isinstance(error, InputError) else f"page {number}: {error}")
+            else:
+                yield number, pixels
+    if faults:
+        raise InputError(f"{path}: has pages that can't be read: {some_of(faults)}")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Unlike `ImageOps.exif_transpose`, this doesn't rewrite the other tags, which may be odd."""
+    image.load()  # Pillow turns a TIFF as it loads it
+    turn = None
+    with suppress(Exception):  # as in a browser, unreadable metadata means no turn
+        turn = _EXIF_TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
+
+
 def _pixels(image: Image.Image, name: object, deep: bool = False) -> np.ndarray:
-    _require_usual_shape(image.size, name)
+    require_usual_shape(image.size, name)
     if image.mode.startswith(("I", "F")):
         values, deep = np.asarray(image), True
         if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:
@@ -87,19 +164,22 @@ def _pixels(image: Image.Image, name: object, deep: bool = False) -> np.ndarray:
     return cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR)
 
 
-def _require_usual_shape(size: tuple[int, ...], name: object) -> None:
-    if max(size) > LONGEST_ASPECT_RATIO * min(size):
-        raise InputError(f"{name}: is over {LONGEST_ASPECT_RATIO} times as long as it is wide")
-
-
 def require_images(paths: Iterable[str], source: object) -> None:
     if missing := [path for path in paths if not Path(path).is_file()]:
         raise InputError(f"{source} lists images that don't exist: {some_of(missing)}")
 
 
+def picture_name(name: str) -> str:
+    """The name for a drawing of the picture `name`. It gains ``.jpg`` if its format is rare."""
+    return name if format_by_name(Path(name)) in _WRITTEN_FORMATS else f"{name}.jpg"
+
+
 def write_image(path: Path, picture: np.ndarray) -> None:
-    with drafted(path) as draft:
-        draft.write_bytes(cv2.imencode(path.suffix, picture)[1].tobytes())
+    """Write BGR pixels in the format that the name tells, or as a JPEG if that format is rare."""
+    named_format = format_by_name(path)
+    suffix = f".{named_format}" if named_format in _WRITTEN_FORMATS else ".jpg"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(cv2.imencode(suffix, picture)[1].tobytes())
 
 
 @TRANSFORMS.register_module()
@@ -109,7 +189,8 @@ class LoadImage(BaseTransform):
     def transform(self, results: dict) -> dict:
         if "img" not in results:
             size = (results["width"], results["height"]) if "width" in results else None
-            results["img"] = read_image(results["img_path"], size)
+            # The data set has named the files that are cut short; each worker would repeat it.
+            results["img"], _ = decode_image(results["img_path"], size)
         results["img_shape"] = results["ori_shape"] = results["img"].shape[:2]
         return results
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from dab_mm.data.clip import Classes, Clip, ClipInfo, benchmark_distractors, require_pixels
-from dab_mm.data.images import images_in, is_image
+from dab_mm.data.image_formats import is_image
+from dab_mm.data.images import images_in
 from dab_mm.data.mot_file import PERSON, read_rows, read_rows_and_classes, require_unique_ids
 from dab_mm.errors import InputError, gathered_faults, some_of
 
@@ -120,7 +121,7 @@ def _read_settings(folder: Path) -> Mapping[str, str]:
 
 
 def has_frames(folder: Path) -> bool:
-    return any(map(is_image, folder.rglob("*")))
+    return any(map(is_image, folder.rglob("[!.]*")))
 
 
 def _find_images(folder: Path, usual_place: str) -> list[Path]:

@@ -1,44 +1,139 @@
-"""Video files."""
+"""Video files, read as a player shows them."""
 
+import io
+import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from fractions import Fraction
+from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
 
+from dab_mm.compat.pyav import LENIENT_METADATA
+from dab_mm.data.image_formats import format_by_name, is_heif
+from dab_mm.data.limits import require_usual_shape
+from dab_mm.data.video_decoder import VideoDecoder
 from dab_mm.errors import InputError
-from dab_mm.files import drafted
 
-VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"}
 USUAL_FRAME_RATE = 30
+_HIGHEST_TRUSTED_RATE = 240  # a higher one may be the rate of the file's clock
+_PACKETS_TO_MEASURE = 1000
 
 
-def read_video(path: Path) -> tuple[Iterator[np.ndarray], float | None, int | None]:
-    """The upright BGR frames, and their rate and number if the file tells."""
-    with _opened(path) as (_, stream):
-        rate, length = stream.average_rate or stream.guessed_rate, stream.frames
+class _NoVideoError(InputError):
+    """The file is sound, but holds something else."""
 
-    def frames() -> Iterator[np.ndarray]:
-        with _opened(path) as (file, stream):
-            for frame in file.decode(stream):
-                turns = round(frame.rotation / 90)  # phones store their frames sideways
-                yield np.ascontiguousarray(np.rot90(frame.to_ndarray(format="bgr24"), turns))
 
-    return frames(), float(rate) if rate else None, length or None
+def is_video(path: Path) -> bool:
+    """Whether a file holds a video, or can't be opened and is named as one."""
+    if not path.is_file():  # a broken link is a fault; a folder or a pipe is none
+        return is_named_as_video(path) and not path.exists()
+    try:
+        with _opened(path):
+            return True
+    except _NoVideoError:
+        return False
+    except InputError:
+        return is_named_as_video(path)
+
+
+def is_named_as_video(path: Path) -> bool:
+    return not format_by_name(path) and _is_video_suffix(path.suffix.lower())
+
+
+@cache
+def _is_video_suffix(suffix: str) -> bool:
+    """Whether FFmpeg would write a single file with a video stream under such a name."""
+    nowhere = io.BytesIO()
+    nowhere.name = f"video{suffix}"
+    try:
+        with av.open(nowhere, "w") as file:
+            return file.default_video_codec not in ("none", "png") and not file.format.no_file
+    except (ValueError, av.FFmpegError):
+        return False
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
+def _opened(path: Path) -> Iterator[Any]:
+    """The file's video stream.
+
+    FFmpeg gets a nameless file and no protocols. So it judges by the contents, where it would
+    play any ``.txt`` as ANSI art, and a playlist can't send it to other files or to the network.
+    """
+    options = {"protocol_whitelist": "none"}
     try:
-        with av.open(str(path.absolute())) as file:
-            if not file.streams.video:
-                raise InputError(f"{path}: holds no video")
-            yield file, file.streams.video[0]
-    except av.FFmpegError as error:
+        with (
+            os.fdopen(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb") as data,
+            av.open(data, "r", container_options=options, **LENIENT_METADATA) as file,
+        ):
+            cover_art = av.stream.Disposition.attached_pic
+            streams = [s for s in file.streams.video if not s.disposition & cover_art]
+            # Motion JPEG is opened as a run of pictures.
+            is_still = file.format.name.endswith("_pipe") and file.format.name != "jpeg_pipe"
+            if is_still or not streams or is_heif(path):
+                raise _NoVideoError(f"{path}: holds no video, and no picture of a known format")
+            if streams[0].codec_context is None:
+                raise InputError(f"{path}: not a readable video: its codec is unknown")
+            yield streams[0]
+    except (av.FFmpegError, OSError) as error:
         raise InputError(f"{path}: not a readable video: {error.strerror}") from error
+
+
+def rate_and_length(path: Path) -> tuple[float | None, int | None]:
+    """The mean number of frames a second, and the number of frames, if the file tells."""
+    with _opened(path) as stream:
+        rate = float(stream.average_rate or stream.guessed_rate or 0)
+        is_nominal = "matroska" in stream.container.format.name  # whatever the frames' real pace
+        if is_nominal or not stream.average_rate or rate > _HIGHEST_TRUSTED_RATE:
+            measured = _rate_of_timestamps(stream)
+            if measured and not math.isclose(measured, rate, rel_tol=0.02):
+                rate = measured
+        return rate or None, stream.frames or None
+
+
+def _rate_of_timestamps(stream: Any) -> float | None:
+    packets = islice(VideoDecoder(stream).packets(), _PACKETS_TO_MEASURE)
+    times = {packet.pts for packet in packets if packet.pts is not None}
+    if len(times) < 2:
+        return None
+    return float((len(times) - 1) / ((max(times) - min(times)) * stream.time_base))
+
+
+def read_frames(path: Path) -> Iterator[tuple[int, np.ndarray]]:
+    """Each good frame's number and BGR pixels, and then an `InputError` if the file is damaged."""
+    with _opened(path) as stream:
+        decoder, matrix = VideoDecoder(stream), None
+        pixel_aspect = stream.sample_aspect_ratio or 1
+        for number, frame in decoder.frames():
+            if matrix is None:
+                matrix = _display_matrix(frame)
+            width = round(frame.width * pixel_aspect)
+            require_usual_shape((width, frame.height), path)
+            yield number, _oriented(frame.to_ndarray(width=width, format="bgr24"), matrix)
+        if faults := decoder.faults():
+            raise InputError(f"{path}: not a readable video in full: {'; '.join(faults)}")
+
+
+def _display_matrix(frame: Any) -> np.ndarray:
+    """[2, 2]. A stored pixel at the row vector (x, y) is shown at (x, y) @ matrix."""
+    try:
+        stored = np.frombuffer(frame.side_data["DISPLAYMATRIX"], np.int32)
+        return stored.reshape(3, 3)[:2, :2].astype(float)
+    except (KeyError, ValueError):  # it has none, or has other side data that PyAV can't list
+        angle = math.radians(frame.rotation)
+        return np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+
+
+def _oriented(pixels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    if abs(matrix[0, 1]) > abs(matrix[0, 0]):
+        pixels, matrix = pixels.swapaxes(0, 1), matrix[::-1]
+    x_step, y_step = np.where(matrix.diagonal() < 0, -1, 1)
+    return np.ascontiguousarray(pixels[::y_step, ::x_step])
 
 
 @contextmanager
@@ -53,8 +148,9 @@ def video_writer(path: Path, frame_rate: float | None) -> Iterator[Callable[[np.
             if frame.shape[0] % 2 or frame.shape[1] % 2:  # the pixel format needs even sides
                 frame = np.pad(frame, [(0, side % 2) for side in (*frame.shape[:2], 0)], "edge")
             if stream is None:
-                draft = str(stack.enter_context(drafted(path)).absolute())
-                file = stack.enter_context(av.open(draft, "w", options={"movflags": "faststart"}))
+                path.parent.mkdir(parents=True, exist_ok=True)
+                file = av.open(str(path.absolute()), "w", options={"movflags": "faststart"})
+                stack.enter_context(file)
                 stream = file.add_stream("h264", rate, options={"preset": "veryfast"})
                 codec = stream.codec_context
                 codec.height, codec.width, codec.pix_fmt = *frame.shape[:2], "yuv420p"

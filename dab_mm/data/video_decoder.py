@@ -1,0 +1,99 @@
+"""Decoding past damage, so that each frame keeps its own number."""
+
+import heapq
+from collections.abc import Iterator
+from typing import Any
+
+import av
+
+from dab_mm.errors import some_of
+
+_SLACK_SECONDS = 0.2  # a container's duration may include padding that no packet accounts for
+
+
+class VideoDecoder:
+    """Decodes a PyAV video stream once, and notes what is wrong with it."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._read_error: str | None = None
+        self._is_damaged = False
+        self._lost: list[int] = []  # the numbers of the frames that could not be decoded
+        self._num_frames = self._num_packets = 0
+        self._video_end = self._file_end = 0.0  # in seconds, of the packets so far
+
+    def packets(self) -> Iterator[Any]:
+        """The stream's packets, as far as the file can be read."""
+        try:
+            for packet in self._stream.container.demux():
+                if not packet.size:
+                    continue
+                start = packet.pts if packet.pts is not None else packet.dts or 0
+                end = float((start + (packet.duration or 0)) * packet.time_base)
+                self._file_end = max(self._file_end, end)
+                if packet.stream.index == self._stream.index:
+                    self._video_end = max(self._video_end, end)
+                    self._num_packets += 1
+                    yield packet
+        except av.FFmpegError as error:
+            self._read_error = error.strerror
+        except IndexError:  # PyAV's way to end a file in which a stream began late
+            return
+
+    def frames(self) -> Iterator[tuple[int, Any]]:
+        """Each frame that can be decoded, and its number from 1."""
+        failed: list[int] = []  # a heap of timestamps, because frames are stored out of order
+        for packet in self._packets_and_flush():
+            try:
+                frames = self._stream.decode(packet)
+            except av.FFmpegError:
+                frames, self._is_damaged = [], True
+                if packet is not None and not packet.is_discard:
+                    heapq.heappush(failed, packet.pts or packet.dts or 0)
+            for frame in frames:
+                self._is_damaged |= frame.is_corrupt
+                while failed and (frame.pts is None or failed[0] <= frame.pts):
+                    if heapq.heappop(failed) != frame.pts:
+                        self._lost.append(self._next_number())
+                yield self._next_number(), frame
+        self._lost += [self._next_number() for _ in failed]
+
+    def faults(self) -> list[str]:
+        """What was wrong, once `frames` has ended."""
+        faults = []
+        if self._lost:
+            faults.append(f"frame {some_of(self._lost)} can't be decoded")
+        elif self._is_damaged:
+            faults.append("some frames are damaged")
+        if self._read_error:
+            faults.append(f"reading failed after frame {self._num_frames}: {self._read_error}")
+        elif self._is_cut_short():
+            faults.append(f"it is cut short after frame {self._num_frames}")
+        elif not self._num_frames:
+            faults.append("it has no frames")
+        return faults
+
+    def _packets_and_flush(self) -> Iterator[Any]:
+        for packet in self.packets():
+            self._is_damaged |= packet.is_corrupt
+            yield packet
+        yield None
+
+    def _next_number(self) -> int:
+        self._num_frames += 1
+        return self._num_frames
+
+    def _is_cut_short(self) -> bool:
+        """Whether the packets end before the header says that they should."""
+        stream, file = self._stream, self._stream.container
+        if file.format.flags & av.format.Flags.no_timestamps.value:
+            return False  # a raw stream has no header, and its duration is a guess
+        frame_time = 1 / float(stream.average_rate or stream.guessed_rate or 1)
+        if not stream.frames:
+            duration = (file.duration or 0) / av.time_base
+            return self._file_end < duration - frame_time - _SLACK_SECONDS
+        # A sound file may count frames that it doesn't show, so the time must fall short too.
+        # An AVI counts in ticks, and FFmpeg fits its duration to what is left of the file.
+        ticks = stream.frames if file.format.name == "avi" else stream.duration or 0
+        ends_early = self._video_end < ticks * stream.time_base - frame_time / 2
+        return self._num_packets < stream.frames and ends_early
