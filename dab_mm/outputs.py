@@ -66,6 +66,7 @@ class Outputs:
     def claim_folder(self, name: str) -> None:
         """Refuse a folder that holds anything but these outputs."""
         self.claim(*self._files_in(name))
+        _require_writable(self.folder / name)
 
     def free_stem(self, stem: str, *endings: str) -> str:
         """`stem`, or else the first of ``stem_2``, ``stem_3``... that is free with every ending."""
@@ -110,6 +111,15 @@ class Outputs:
         """Delete the file if it is ours, from these inputs."""
         if self.owns(name):
             (self.folder / name).unlink(missing_ok=True)
+
+    def remove_folder(self, name: str) -> None:
+        """Delete these outputs' files below `name`, and the folders that this leaves empty."""
+        files = [file for file in self._record.origins if file.startswith(f"{name}/")]
+        for file in filter(self.owns, files):
+            (self.folder / file).unlink(missing_ok=True)
+            with suppress(OSError):  # at the first that holds something
+                for parent in Path(file).parents[:-1]:
+                    (self.folder / parent).rmdir()
 
     def _origin_of(self, name: str) -> str | None:
         path = self.folder / name

@@ -4,7 +4,7 @@ import json
 import pickle
 import re
 import shutil
-from itertools import count
+from pathlib import Path
 
 import av
 import cv2
@@ -108,21 +108,80 @@ def test_explanations(checkpoints, name, rows, shapes, tmp_path):
     assert (detector.explain(found, len(found) - 1) != picture).any()
 
 
-def test_nan_ends_the_run_and_the_results_so_far_are_kept(
-    checkpoint, shapes, tmp_path, capsys, monkeypatch
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_an_image_on_which_anything_fails_costs_no_other_its_results(
+    checkpoint, batch_size, tmp_path, capsys, monkeypatch
 ):
-    detect, calls = dab_mm.Detector._detect, count()
+    def failing(function, width, fault, image_of):
+        def call(*arguments):
+            if any(image.shape[1] == width for image in image_of(arguments[1])):
+                raise fault
+            return function(*arguments)
 
-    def spoiled(detector, group):
-        if next(calls) == 1:
-            detector.model.bbox_head.fc_cls.bias.data.fill_(np.nan)
-        return detect(detector, group)
+        return call
 
-    monkeypatch.setattr(dab_mm.Detector, "_detect", spoiled)
-    with pytest.raises(SystemExit):
-        run("detect", checkpoint, *sorted(shapes.glob("images/val*")), "--out", tmp_path)
-    assert re.search(r"not finite .*val_1\.png", capsys.readouterr().err)
-    assert list(detections(tmp_path)) == ["val_0.png"]
+    kind = dab_mm.Detector
+    for name, *how in (
+        ("_prepare", 41, MemoryError(), lambda image: [image]),
+        ("_detect", 43, FloatingPointError(), lambda group: [image for image, _ in group]),
+        ("explain", 44, RuntimeError("no attention"), lambda found: [found.image]),
+    ):
+        monkeypatch.setattr(kind, name, failing(getattr(kind, name), *how))
+    for width in range(40, 46):
+        Image.new("RGB", (width, 40)).save(tmp_path / f"{width}.png")
+    with pytest.raises(SystemExit) as exit:
+        run(
+            "detect",
+            checkpoint,
+            tmp_path,
+            "--out",
+            tmp_path,
+            "--explain",
+            "--batch-size",
+            batch_size,
+        )
+    causes = r"41\.png: MemoryError\n.*not finite on .*43\.png\n.*44\.png: not explained: no att"
+    assert exit.value.code == 1 and re.search(causes, capsys.readouterr().err)
+    images = json.loads((tmp_path / "detections.json").read_text())["images"]
+    assert {i["file_name"]: i["width"] for i in images} == {f"{w}.png": w for w in (40, 42, 44, 45)}
+    assert sorted(path.stem for path in tmp_path.glob("explanations/*")) == ["40", "42", "45"]
+
+
+def test_links_are_followed_once_and_what_is_skipped_is_counted(checkpoint, tmp_path, capsys):
+    for name in ("in/real/a.png", "in/.hidden.png", "elsewhere/b.png", "beside.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (40, 40)).save(tmp_path / name)
+    (tmp_path / "in/notes.txt").write_text("Not a picture.")
+    for link, target in dict(linked="../elsewhere", double="real", up="..", same=".").items():
+        (tmp_path / "in" / link).symlink_to(target)
+    for out in ("run1", "run2"):
+        run("detect", checkpoint, tmp_path / "in", "--out", tmp_path / "in" / out)
+        assert list(detections(tmp_path / "in" / out)) == ["linked/b.png", "real/a.png"]
+    skipped = capsys.readouterr().out.split("Skipped: ")[-1].split(".\n")[0]
+    assert set(skipped.split("; ")) == {
+        "3 linked twice or in a loop",
+        "3 written by dab-mm",
+        "1 hidden",
+        "1 neither picture nor video",
+    }
+    run("detect", checkpoint, tmp_path / "in/run1/pictures/real", "--out", tmp_path / "asked")
+    assert list(detections(tmp_path / "asked")) == ["a.png"]
+
+
+def test_each_input_and_each_page_has_a_picture_of_its_own(checkpoint, tmp_path):
+    folder, sizes = (
+        tmp_path / "in",
+        {"a.gif": 40, "a.gif.jpg": 42, "b.gif.jpg/c.png": 44, "b.gif": 46},
+    )
+    for name, width in sizes.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (width, 40)).save(folder / name)
+    pages = [Image.new("RGB", (width, 40)) for width in (48, 50)]
+    pages[0].save(folder / "scan.tif", save_all=True, append_images=pages[1:])
+    run("detect", checkpoint, folder, "--out", tmp_path)
+    pictures = filter(Path.is_file, (tmp_path / "pictures").rglob("*"))
+    assert sorted(Image.open(path).width for path in pictures) == [40, 42, 44, 46, 48, 50]
+    assert Image.open(tmp_path / "pictures/a.gif.jpg").width == 42
 
 
 def test_a_bad_file_is_named_and_the_rest_are_kept(checkpoint, shapes, tmp_path, capsys):
@@ -144,7 +203,7 @@ def test_a_bad_file_is_named_and_the_rest_are_kept(checkpoint, shapes, tmp_path,
     assert list(detections(folder)) == ["a/ü.jpg", "b/ü.jpg", *frames]
     with av.open(str(folder / "pictures/clip.mp4")) as file:
         assert file.streams.video[0].frames == 2
-    with pytest.raises(SystemExit, match="would be written over it"):
+    with pytest.raises(SystemExit, match=r"detections\.json: is not replaced.* another input"):
         run("detect", checkpoint, folder / "pictures", "--out", folder)
 
 

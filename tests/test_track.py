@@ -17,6 +17,7 @@ from dab_mm.cli import main
 from dab_mm.data.images import images_in, read_image
 from dab_mm.data.mot_file import corners, in_frame, read_rows
 from dab_mm.data.video import read_frames, video_writer
+from dab_mm.outputs import RECORD
 
 GAPPY = "".join(f"{t},-1,{10 + t},5,20,30,0.9\n" for t in (1, 2, 6, 7))
 
@@ -103,7 +104,7 @@ def test_eval_agrees_with_trackeval_twice_and_needs_no_frames(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     "fault, status",
-    [(KeyboardInterrupt, 130), (dab_mm.InputError("cut"), 1), (FloatingPointError("NaN"), 1)],
+    [(KeyboardInterrupt, 130), (MemoryError, 1), (FloatingPointError("NaN"), 1)],
 )
 def test_an_early_end_leaves_valid_files(checkpoints, fault, status, tmp_path, monkeypatch):
     update = dab_mm.Tracker.update
@@ -118,7 +119,12 @@ def test_an_early_end_leaves_valid_files(checkpoints, fault, status, tmp_path, m
     with pytest.raises(SystemExit) as exit:
         run("track", checkpoints("transcenter_demo"), source, "--out", out)
     assert exit.value.code == status
-    assert sorted(path.name for path in out.iterdir()) == ["clip.mp4", "clip.txt"]
+    assert sorted(path.name for path in out.iterdir()) == [
+        RECORD,
+        "clip.classes.json",
+        "clip.mp4",
+        "clip.txt",
+    ]
     assert length_and_rate(out / "clip.mp4")[0] == 3
     assert set(read_rows(out / "clip.txt")["frame"]) == {1, 2, 3}
 
@@ -143,14 +149,50 @@ def test_camera(moving_shapes, tmp_path, monkeypatch):
     monkeypatch.setattr("cv2.VideoCapture", {2: camera}.get)
     (tmp_path / "det.txt").write_text(GAPPY)
     run("track", tmp_path / "det.txt", 2, "--out", tmp_path)
+    frames = map(read_image, images_in(moving_shapes / "val/c/img1")[:2])
+    run("track", tmp_path / "det.txt", 2, "--out", tmp_path)
     assert length_and_rate(tmp_path / "camera2.mp4") == (4, 10)
+    assert length_and_rate(tmp_path / "camera2_2.mp4") == (2, 10)
 
 
-def test_inputs_that_are_unusable_or_would_be_overwritten(checkpoints, tmp_path):
+def test_no_box_is_below_the_score_threshold(tmp_path):
+    scores = [0.95, 0.5, 0.9, 0.2, 0.99]
+    rows = (f"{t},-1,{10 + t},5,20,30,{score}\n" for t, score in enumerate(scores, 1))
+    (tmp_path / "det.txt").write_text("".join(rows))
+    clip = film(tmp_path / "clip.mp4", size=(48, 64))
+    for options, expected in (([], scores), (["--score-thr", 0.9], [0.95, 0.9, 0.99])):
+        run("track", tmp_path / "det.txt", clip, "--out", tmp_path, "--no-video", *options)
+        found = read_rows(tmp_path / "clip.txt")
+        assert found["score"].tolist() == expected and set(found["id"]) == {1}
+
+
+def test_class_names_are_saved_unless_they_are_made_up(checkpoints, tmp_path):
+    clip, names = film(tmp_path / "clip.mp4", 1, (48, 64)), tmp_path / "out/clip.classes.json"
+    run("track", checkpoints("detr_r50"), clip, "--out", names.parent, "--classes", "triangle")
+    assert json.loads(names.read_text()) == {"3": "triangle"}
+    (tmp_path / "det.txt").write_text("1,-1,10,5,20,30,0.9,2,-1,-1")
+    run("track", tmp_path / "det.txt", clip, "--out", names.parent)
+    assert not names.exists()
+    (tmp_path / "det.classes.json").write_text('{"2": "car"}')
+    run("track", tmp_path / "det.txt", clip, "--out", names.parent)
+    assert json.loads(names.read_text()) == {"2": "car"}
+
+
+def test_a_damaged_frame_is_named_and_the_others_keep_their_numbers(checkpoints, tmp_path, capsys):
+    folder = write_sequence(tmp_path / "frames", None, images="{}.png")
+    (folder / "2.png").write_text("Damaged.")
+    (folder / "notes.txt").write_text("Not a picture.")
+    with pytest.raises(SystemExit) as exit:
+        run("track", checkpoints("transcenter_demo"), folder, "--out", tmp_path, "--score-thr=0")
+    printed = capsys.readouterr()
+    assert exit.value.code == 1 and "2.png: not a" in printed.err and "Skipped: 1 " in printed.out
+    assert set(read_rows(tmp_path / "frames.txt")["frame"]) == {1, 3}
+
+
+def test_inputs_that_are_unusable(checkpoints, tmp_path):
     clip, checkpoint = film(tmp_path / "clip.mp4", size=(48, 64)), checkpoints("detr_r50")
     shutil.copy(__file__, tmp_path / "text.avi")
     for arguments, cause in (
-        ([clip], "would be written over it"),
         ([tmp_path / "text.avi"], "text.avi: not a readable video"),
         ([tmp_path / "absent.mp4"], "absent.mp4: no such file"),
         ([tmp_path], "holds no images"),

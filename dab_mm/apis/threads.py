@@ -22,13 +22,22 @@ def ahead(items: Iterator[Item]) -> Iterator[Item]:
 @contextmanager
 def behind(write: Callable[..., object]) -> Iterator[Callable[..., None]]:
     """A form of `write` that waits only for its previous call. Ctrl-C cuts no call short."""
-    with ThreadPoolExecutor(1, initializer=work_alone) as writer:
-        last: Future = writer.submit(int)
+    writer = ThreadPoolExecutor(1, initializer=work_alone)
+    last: Future = writer.submit(int)
 
-        def submit(*arguments: Any) -> None:
-            nonlocal last
-            last.result()
-            last = writer.submit(write, *arguments)
-
-        yield submit
+    def submit(*arguments: Any) -> None:
+        nonlocal last
         last.result()
+        last = writer.submit(write, *arguments)
+
+    try:
+        with writer:
+            yield submit
+    finally:
+        last.result()
+
+
+def uninterrupted(step: Callable[[], object]) -> None:
+    """Run `step` to its end. Ctrl-C takes effect afterwards."""
+    with behind(step) as start:
+        start()

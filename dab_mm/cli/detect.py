@@ -27,19 +27,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from dab_mm.apis.detector import Detector
-    from dab_mm.commands.detect import (
-        DETECTIONS_FILE,
-        EXPLANATIONS,
-        PICTURES,
-        detect_files,
-        find_inputs,
-    )
+    from dab_mm.commands.detect import detect
 
-    root, files = find_inputs(options.inputs, options.out)
-    detector = Detector(**shared.model_settings(options), batch_size=options.batch_size)
+    settings = shared.model_settings(options) | dict(batch_size=options.batch_size)
     explain = options.explain and options.explain - 1
-    pictures = not options.no_pictures
-    summary, faults = detect_files(detector, root, files, options.out, pictures, explain)
-    asked = {DETECTIONS_FILE: True, PICTURES: pictures, EXPLANATIONS: options.explain}
-    shared.finish(summary, [options.out / name for name in asked if asked[name]], faults)
+    report = detect(options.inputs, options.out, not options.no_pictures, explain, **settings)
+    shared.finish(*report)

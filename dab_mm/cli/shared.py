@@ -2,7 +2,7 @@
 
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +37,9 @@ def model_settings(options: Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in names}
 
 
-def finish(summary: str, outputs: Iterable[Path | None], faults: Sequence[BaseException]) -> None:
+def finish(summary: str, written: Sequence[Path], faults: Sequence[BaseException]) -> None:
     """Say what was written and what went wrong, and exit with an error if anything did."""
-    written = [str(path) for path in outputs if path and path.exists()]
-    print(f"{summary}\nWrote {' and '.join(written)}")
+    print(f"{summary}\nWrote {' and '.join(map(str, written)) or 'nothing'}")
     for fault in faults:
         print(f"dab-mm: {str(fault) or 'interrupted'}", file=sys.stderr)
     if faults:

@@ -14,22 +14,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--out", type=Path, required=True, metavar="DIR", help="for NAME.txt and NAME.mp4")
     add("--score-thr", type=shared.score, help="track only boxes of at least this score")
     add("--frame-rate", type=float, help="default: the input's, or else 30")
-    add("--no-video", action="store_true", help="write only NAME.txt")
+    add("--no-video", action="store_true", help="leave out NAME.mp4")
     add("--explain", action="store_true", help="film TransCenter's heatmap and displacements too")
     shared.add_model_arguments(parser)
     parser.set_defaults(run=run)
 
 
 def run(options: Namespace) -> None:
-    from dab_mm.commands.track import open_tracker, outputs_of, track_footage
+    from dab_mm.commands.track import track
 
     if options.frame_rate is not None and not 0 < options.frame_rate < 10_000:
         raise InputError(f"--frame-rate can't be {options.frame_rate}")
     settings = shared.model_settings(options)
-    tracker, footage = open_tracker(options.input, options.frame_rate, **settings)
-    outputs = outputs_of(tracker, footage, options.out, not options.no_video, options.explain)
-    for given in map(Path, (options.input, options.checkpoint)):
-        if given.resolve() in [path.resolve() for path in outputs if path]:
-            raise InputError(f"{given}: the results would be written over it. Choose another --out")
-    summary, faults = track_footage(tracker, footage, outputs)
-    shared.finish(summary, outputs, faults)
+    video, explain = not options.no_video, options.explain
+    shared.finish(
+        *track(options.input, options.out, video, explain, options.frame_rate, **settings)
+    )

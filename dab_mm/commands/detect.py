@@ -5,19 +5,21 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 from dab_mm.apis.detector import PICTURE_SCORE_THR, Detections, Detector
-from dab_mm.apis.threads import behind
+from dab_mm.apis.threads import behind, uninterrupted
+from dab_mm.commands.drawings import Drawings
 from dab_mm.commands.evaluate import DETECTIONS_FILE
+from dab_mm.commands.inputs import Inputs, find_inputs
+from dab_mm.commands.report import Report, fault_of, renamed_line, skipped_line
 from dab_mm.data.coco_writer import coco_writer
-from dab_mm.data.images import natural_order, picture_name, write_image
+from dab_mm.data.images import picture_name
 from dab_mm.data.media import kind_of, open_media
-from dab_mm.data.video import video_writer
-from dab_mm.errors import InputError
+from dab_mm.outputs import Outputs, numbered
 from dab_mm.visualization.hook import EXPLANATIONS
 
 PICTURES = "pictures"
@@ -25,117 +27,161 @@ PICTURES = "pictures"
 
 class Item(NamedTuple):
     file: Path  # relative to the folder that holds all inputs
-    frame: int | None = None  # in a video, from 1
-    frame_rate: float | None = None
+    frame: int | None  # or page, from 1
+    frame_rate: float | None
+    is_moving: bool  # a frame of a video or an animation
 
     @property
     def name(self) -> str:
         return self.file.as_posix() + ("" if self.frame is None else f"/{self.frame:06}.jpg")
 
 
-def find_inputs(inputs: Sequence[Path], out: Path) -> tuple[Path, list[Path]]:
-    """The folder that holds them all, and their files below it, but for what a run would write."""
-    outputs = [_absolute(out / name) for name in (PICTURES, EXPLANATIONS)]
-    inputs = list(map(_absolute, inputs))
-    files: list[Path] = []
-    for path in inputs:
-        if not path.exists():
-            raise InputError(f"{path}: no such file or folder")
-        if any(map(path.is_relative_to, outputs)):
-            raise InputError(f"{path}: the pictures would be written over it. Choose another --out")
-        found = [path] if path.is_file() else sorted(_media_in(path), key=natural_order)
-        if not (found := [f for f in found if not any(map(f.is_relative_to, outputs))]):
-            raise InputError(f"{path}: holds no images or videos")
-        files += found
-    root = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in inputs]))
-    return root, [file.relative_to(root) for file in dict.fromkeys(files)]
-
-
-def _absolute(path: Path) -> Path:
-    """A file keeps its own name, even if it is a link."""
-    return path.parent.resolve() / path.name if path.is_file() else path.resolve()
-
-
-def _media_in(folder: Path) -> Iterator[Path]:
-    for path in folder.rglob("*"):
-        hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-        if not hidden and kind_of(path):
-            yield path
-
-
-def detect_files(
-    detector: Detector,
-    root: Path,
-    files: Sequence[Path],
-    out: Path,
-    pictures: bool = True,
-    explain: int | None = None,
-) -> tuple[str, list[BaseException]]:
-    """Returns a summary, and what went wrong on the way: unreadable files, NaN and Ctrl-C. All
-    else is written.
-
-    `explain` is the index of the detection to explain in each image.
-    """
-    faults: list[BaseException] = []
-    waiting: deque[Item] = deque()
-
-    def images() -> Iterator[np.ndarray]:
-        for file in files:
-            try:
-                for item, image in _read(root, file):
-                    waiting.append(item)
-                    yield image
-            except InputError as error:
-                faults.append(error)
-
+def detect(
+    given: Sequence[Path], out: Path, pictures: bool, explain: int | None, **settings: Any
+) -> Report:
+    """`explain` is the index of the detection to explain. `settings` are `Detector`'s."""
+    inputs = find_inputs(given)
+    outputs = Outputs(out, "dab-mm detect", *given)
+    outputs.claim(DETECTIONS_FILE)
+    detector = Detector(**settings)
     classes = {label: detector.classes[label] for label in detector.reported_labels}
-    with coco_writer(out / DETECTIONS_FILE, classes) as coco, _Album(out / PICTURES) as album:
+    faults: list[BaseException] = []
 
-        def write(item: Item, found: Detections) -> None:
+    with outputs.drafting() as drafts, Drawings(outputs, drafts) as drawings, ExitStack() as files:
+        file = files.enter_context(drawings.open_results(drafts / DETECTIONS_FILE))
+        coco = files.enter_context(coco_writer(file, classes))
+        album = _Album(outputs, drawings, inputs, detector.score_thr or PICTURE_SCORE_THR)
+
+        def write(item: Item, found: Detections, explanation: np.ndarray | None) -> None:
+            if not coco.images:  # only now is it certain that the earlier results are replaced
+                album.remove_earlier()
             coco.add(item.name, found.image.shape, found.boxes, found.scores, found.labels)
             if pictures:
-                album.add(item, found.plot(detector.score_thr or PICTURE_SCORE_THR))
+                album.add_picture(item, found)
+            if explanation is not None:
+                album.add_explanation(item, explanation)
 
-        total = len(files) if all(kind_of(root / f) == "picture" for f in files) else None
-        with behind(write) as write_later:
+        def explanation_of(item: Item, found: Detections) -> np.ndarray | None:
             try:
-                for found in tqdm(
-                    detector.stream(images()), total=total, unit="image", disable=None
-                ):
-                    write_later(item := waiting.popleft(), found)
-                    if explain is not None and explain < len(found):
-                        write_image(
-                            out / EXPLANATIONS / item.name, detector.explain(found, explain)
-                        )
-            except KeyboardInterrupt as interrupt:
-                faults.append(interrupt)
+                if explain is not None and explain < len(found):
+                    return detector.explain(found, explain)
+            except Exception as error:
+                faults.append(fault_of(f"{inputs.root / item.name}: not explained", error))
+            return None
+
+        def save() -> None:
+            files.close()
+            try:
+                drawings.with_room(lambda: outputs.place(drafts / DETECTIONS_FILE, DETECTIONS_FILE))
+            finally:
+                drawings.finish_videos()
+
+        are_pictures = all(kind_of(inputs.root / file) == "picture" for file in inputs.files)
+        total = len(inputs.files) if are_pictures else None
+        results = tqdm(_results(detector, inputs, faults), total=total, unit="image", disable=None)
+        try:
+            with behind(write) as write_later:
+                for item, found in results:
+                    write_later(item, found, explanation_of(item, found))
+        except KeyboardInterrupt as interrupt:
+            faults.append(interrupt)
+        if coco.images:
+            uninterrupted(save)
+
+    summary = f"Images: {len(coco.images)}. Detections: {coco.num_annotations}."
+    summary += skipped_line(inputs.skipped)
+    summary += "".join(renamed_line(out, *names) for names in album.folders.items())
+    folders = dict.fromkeys(Path(name).parts[0] for name in drawings.written)
+    written = [out / name for name in (DETECTIONS_FILE, *folders)] if coco.images else []
+    return Report(summary, written, [*faults, *drawings.faults])
+
+
+def _results(
+    detector: Detector, inputs: Inputs, faults: list[BaseException]
+) -> Iterator[tuple[Item, Detections]]:
+    """Whatever one file or image raises goes to `faults`, and the others carry on."""
+    waiting: deque[tuple[Item, np.ndarray]] = deque()
+
+    def read_all() -> Iterator[np.ndarray]:
+        for file in inputs.files:
+            try:
+                for item, image in _read(inputs.root, file):
+                    waiting.append((item, image))
+                    yield image
+            except Exception as error:
+                faults.append(fault_of(inputs.root / file, error))
+
+    images = read_all()
+    while True:
+        try:
+            for found in detector.stream(images):
+                yield waiting.popleft()[0], found
+            return
+        except Exception:
+            if not waiting:
+                raise
+        while waiting:  # several were under way, so try each by itself
+            item, image = waiting.popleft()
+            try:
+                yield item, detector(image)
             except FloatingPointError:
-                where = f"at or soon after {root / waiting[0].name}"
-                faults.append(InputError(f"the model's outputs are not finite {where}"))
-    return f"Images: {coco.counts['images']}. Detections: {coco.counts['annotations']}.", faults
+                cause = "the model's outputs are not finite on"
+                faults.append(FloatingPointError(f"{cause} {inputs.root / item.name}"))
+            except Exception as error:
+                faults.append(fault_of(inputs.root / item.name, error))
 
 
 def _read(root: Path, file: Path) -> Iterator[tuple[Item, np.ndarray]]:
     media = open_media(root / file)
+    is_moving = media.kind == "video" or media.frame_rate is not None
     for number, frame in media.frames:
-        yield Item(file, number, media.frame_rate), frame
+        yield Item(file, number, media.frame_rate, is_moving), frame
 
 
-class _Album(ExitStack):
-    """Keeps an image's picture as an image, and a video's pictures as a video."""
+class _Album:
+    """Names the drawings: an image's is an image, and a video's a video."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self.folder = folder
-        self._file: Path | None = None
+    def __init__(
+        self, outputs: Outputs, drawings: Drawings, inputs: Inputs, score_thr: float
+    ) -> None:
+        self.folders: dict[str, str] = {}  # from the usual name to the one that was free
+        self._outputs, self._drawings, self._score_thr = outputs, drawings, score_thr
+        self._reserved = {path for file in inputs.files for path in (file, *file.parents)}
+        self._last_file: Path | None = None
+        self._video_name = ""
 
-    def add(self, item: Item, picture: np.ndarray) -> None:
-        if item.frame is None:
-            write_image(self.folder / picture_name(item.name), picture)
+    def remove_earlier(self) -> None:
+        for folder in {Path(name).parts[0] for name in self._outputs.owned()}:
+            self._outputs.remove_folder(folder)
+
+    def add_picture(self, item: Item, found: Detections) -> None:
+        def draw() -> np.ndarray:
+            return found.plot(self._score_thr)
+
+        if item.file != self._last_file:
+            self._drawings.finish_videos()
+            self._last_file, self._video_name = item.file, ""
+        if not item.is_moving:
+            self._drawings.add_picture(self._image_name(PICTURES, item), draw)
             return
-        if item.file != self._file:
-            self._file = item.file
-            self.close()
-            name = item.file if item.file.suffix == ".mp4" else f"{item.file}.mp4"
-            self._write = self.enter_context(video_writer(self.folder / name, item.frame_rate))
-        self._write(picture)
+        if not self._video_name:
+            ending = "" if item.file.suffix.lower() == ".mp4" else ".mp4"
+            self._video_name = self._free_name(PICTURES, item.file, ending)
+        self._drawings.add_frame(self._video_name, item.frame_rate, draw)
+
+    def add_explanation(self, item: Item, picture: np.ndarray) -> None:
+        self._drawings.add_picture(self._image_name(EXPLANATIONS, item), lambda: picture)
+
+    def _image_name(self, folder: str, item: Item) -> str:
+        ending = picture_name(item.name).removeprefix(item.name)
+        return self._free_name(folder, Path(item.name), ending)
+
+    def _free_name(self, usual_folder: str, file: Path, ending: str) -> str:
+        """With its `ending`, a name could be that of another input's drawing."""
+        if usual_folder not in self.folders:
+            self.folders[usual_folder] = self._outputs.free_folder(usual_folder)
+        folder, wanted = Path(self.folders[usual_folder]), file.with_name(file.name + ending)
+        names = (wanted.with_name(stem + wanted.suffix) for stem in numbered(wanted.stem))
+        unreserved = (folder / n for n in names if n == file or n not in self._reserved)
+        free = (name for name in unreserved if not os.path.lexists(self._outputs.folder / name))
+        return next(free).as_posix()

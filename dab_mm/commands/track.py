@@ -1,59 +1,91 @@
 """``dab-mm track``: from footage to a MOTChallenge file and a video."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+from uuid import uuid4
 
 import numpy as np
-import torch
-from mmdet.structures import DetDataSample
-from mmengine.structures import InstanceData
 from tqdm import tqdm
 
-from dab_mm.apis.threads import ahead, behind
+from dab_mm.apis.threads import ahead, behind, uninterrupted
 from dab_mm.apis.tracker import Tracker, Tracks
+from dab_mm.commands.drawings import Drawings
+from dab_mm.commands.ready_detections import ReadyDetections
+from dab_mm.commands.report import Report, fault_of, renamed_line, skipped_line
 from dab_mm.data import mot_file, mot_sequences
 from dab_mm.data.clip import common_name
 from dab_mm.data.footage import Footage, open_footage
-from dab_mm.data.video import video_writer
 from dab_mm.errors import InputError
-from dab_mm.files import drafted
-from dab_mm.tracking import TransCenter, TransCenterTracker
+from dab_mm.outputs import Outputs
+from dab_mm.tracking import TransCenter
 from dab_mm.visualization.tracks import TrackPainter
 
-
-class ReadyDetections:
-    """In a `Tracker`'s place, tracks the boxes of a MOTChallenge file of detections."""
-
-    def __init__(self, path: Path, score_thr: float | None, frame_rate: float | None) -> None:
-        self.rows, self.frame_rate = mot_file.read_rows(path), frame_rate
-        self._categories = np.unique(self.rows["category"])
-        self.classes = tuple(map(mot_sequences.class_name, self._categories.tolist()))
-        self.reported_labels = list(range(len(self.classes)))
-        self._matcher = TransCenterTracker()
-        self._matcher.require_score(score_thr)
-
-    def track(self, number: int, image: np.ndarray) -> Tracks:
-        rows = mot_file.in_frame(self.rows, number)
-        sample = DetDataSample(metainfo=dict(frame_id=number, frame_rate=self.frame_rate))
-        sample.pred_instances = InstanceData(
-            bboxes=torch.from_numpy(mot_file.corners(rows)),
-            scores=torch.tensor(rows["score"].tolist()),
-            labels=torch.from_numpy(self._categories.searchsorted(rows["category"])),
-        )
-        sample.pred_track_instances = self._matcher.track(sample)
-        return Tracks.of(sample, self.classes, image)
-
-    def blank_footage(self, name: str) -> Footage:
-        """For a sequence that has no frames."""
-        numbers = np.unique(self.rows["frame"]).tolist()
-        frames = ((number, np.zeros((0, 0, 3), np.uint8)) for number in numbers)
-        return Footage(name, frames, self.frame_rate, len(numbers), is_blank=True)
+# How each file's name ends.
+TEXT, CLASS_NAMES = ".txt", mot_file.CLASS_NAMES_ENDING
+VIDEO, EXPLAINED = ".mp4", "_explained.mp4"
 
 
-def open_tracker(
+def track(
+    source: str, out: Path, video: bool, explain: bool, frame_rate: float | None, **settings: Any
+) -> Report:
+    """`settings` are `Tracker`'s. If the run is cut short, the frames so far are kept."""
+    # A camera never shows the same footage twice, so no run replaces an earlier recording.
+    origin = source if Path(source).exists() else uuid4().hex
+    outputs = Outputs(out, "dab-mm track", origin, keep=[source, settings["checkpoint"]])
+    outputs.claim()
+    tracker, footage = _open_tracker(source, frame_rate, **settings)
+    if explain and not isinstance(getattr(tracker, "model", None), TransCenter):
+        raise InputError("--explain needs a TransCenter checkpoint. See dab-mm detect --explain")
+    videos = [VIDEO] * (video and not footage.is_blank) + [EXPLAINED] * explain
+    categories = _categories(tracker.classes)
+    with_categories = set(categories[tracker.reported_labels]) != {mot_file.PERSON}
+    painter = TrackPainter(tracker.classes if with_categories else ())
+    faults: list[BaseException] = []
+    ids: set[int] = set()
+    num_frames = 0
+
+    with outputs.drafting() as drafts, Drawings(outputs, drafts) as drawings:
+        files = _Files(outputs, drafts, drawings, footage.name, videos)
+        if names := _class_names(tracker):
+            mot_file.write_class_names(files.draft(CLASS_NAMES), names)
+
+        def write(number: int, tracks: Tracks) -> None:
+            nonlocal num_frames
+            columns = tracks.ids, tracks.boxes, tracks.scores, categories[tracks.labels]
+            mot_file.write_rows(text, mot_file.result_rows(number, *columns), with_categories)
+            num_frames += 1
+            ids.update(tracks.ids.tolist())
+            painters = {
+                VIDEO: lambda: painter.paint(tracks.image, tracks.boxes, tracks.ids, tracks.labels),
+                EXPLAINED: tracks.explain,
+            }
+            for ending in videos:
+                drawings.add_frame(files.stem + ending, footage.frame_rate, painters[ending])
+
+        with drawings.open_results(files.draft(TEXT)) as text:
+            try:
+                with behind(write) as write_later:
+                    for number, tracks in _results(tracker, footage, faults):
+                        write_later(number, tracks)
+            except KeyboardInterrupt as interrupt:
+                faults.append(interrupt)
+        if num_frames or not faults:
+            uninterrupted(files.save)
+
+    summary = f"Frames: {num_frames}. Tracks: {len(ids)}."
+    if num_frames and not ids:
+        summary += " A lower --score-thr may start some."
+    summary += skipped_line(["hidden, or not a picture"] * footage.skipped)
+    if files.written:
+        summary += renamed_line(out, footage.name, files.stem)
+    return Report(summary, [out / name for name in files.written], [*faults, *drawings.faults])
+
+
+def _open_tracker(
     source: str, frame_rate: float | None, checkpoint: str, **settings: Any
 ) -> tuple[Tracker | ReadyDetections, Footage]:
     """`checkpoint` may be a text file of detections. `settings` are `Tracker`'s."""
@@ -71,65 +103,74 @@ def open_tracker(
     return Tracker(checkpoint, **settings, frame_rate=footage.frame_rate), footage
 
 
-class Outputs(NamedTuple):
-    text: Path
-    video: Path | None
-    explanation: Path | None
+def _results(
+    tracker: Tracker | ReadyDetections, footage: Footage, faults: list[BaseException]
+) -> Iterator[tuple[int, Tracks]]:
+    """Each frame's number and tracks. Whatever ends them early goes to `faults`."""
+    frames = tqdm(ahead(footage.frames), total=footage.length, unit="frame", disable=None)
+    previous = None
+    try:
+        for number, image in frames:
+            if isinstance(tracker, ReadyDetections):
+                yield number, tracker.track(number, image)
+                continue
+            if previous is not None:
+                tracker.skip(number - previous - 1)
+            yield number, tracker.update(image)
+            previous = number
+    except Exception as error:
+        faults.append(fault_of(footage.name, error))
 
 
-def outputs_of(
-    tracker: Tracker | ReadyDetections, footage: Footage, out: Path, video: bool, explain: bool
-) -> Outputs:
-    if explain and not isinstance(getattr(tracker, "model", None), TransCenter):
-        raise InputError("--explain needs a TransCenter checkpoint. See dab-mm detect --explain")
-    return Outputs(
-        text=out / f"{footage.name}.txt",
-        video=out / f"{footage.name}.mp4" if video and not footage.is_blank else None,
-        explanation=out / f"{footage.name}_explained.mp4" if explain else None,
-    )
+class _Files:
+    """The results of one footage, whose names share a stem."""
+
+    def __init__(
+        self, outputs: Outputs, drafts: Path, drawings: Drawings, name: str, videos: list[str]
+    ) -> None:
+        self._outputs, self._drafts, self._drawings, self._name = outputs, drafts, drawings, name
+        self._endings = [TEXT, CLASS_NAMES, *videos]
+        self.stem = self._free_stem()
+        self.written: list[str] = []
+
+    def draft(self, ending: str) -> Path:
+        return self._drafts / f"results{ending}"
+
+    def save(self) -> None:
+        """Place the results and then the videos, and remove what is left of an earlier run."""
+        # Chosen again, because another command may have taken the name meanwhile.
+        first_stem, self.stem = self.stem, self._free_stem()
+        for ending in (TEXT, CLASS_NAMES):
+            if self.draft(ending).exists():
+                place = partial(self._outputs.place, self.draft(ending), self.stem + ending)
+                self._drawings.with_room(place)
+                self.written.append(self.stem + ending)
+        self._drawings.finish_videos(lambda name: self.stem + name.removeprefix(first_stem))
+        self.written += self._drawings.written
+        for ending in (CLASS_NAMES, VIDEO, EXPLAINED):
+            if self.stem + ending not in self.written:
+                self._outputs.remove(self.stem + ending)
+
+    def _free_stem(self) -> str:
+        """That of this footage's earlier results, if all its names are still free."""
+        earlier = [name.removesuffix(TEXT) for name in self._outputs.owned() if name.endswith(TEXT)]
+        for stem in earlier:
+            is_named_alike = re.fullmatch(rf"{re.escape(self._name)}(_\d+)?", stem)
+            if is_named_alike and all(self._outputs.is_free(stem + e) for e in self._endings):
+                return stem
+        return self._outputs.free_stem(self._name, *self._endings)
 
 
-def track_footage(
-    tracker: Tracker | ReadyDetections, footage: Footage, outputs: Outputs
-) -> tuple[str, list[BaseException]]:
-    """Returns a summary, and what cut the run short, such as a bad frame or Ctrl-C. The frames so
-    far are kept.
-    """
-    faults: list[BaseException] = []
-    num_frames, ids = 0, set()
-    categories = _categories(tracker.classes)
-    with_categories = set(categories[tracker.reported_labels]) != {mot_file.PERSON}
-    painter = TrackPainter(tracker.classes if with_categories else ())
-    with ExitStack() as files:
-        text = files.enter_context(files.enter_context(drafted(outputs.text)).open("w"))
-        film, explained = (
-            files.enter_context(video_writer(path, footage.frame_rate)) if path else None
-            for path in (outputs.video, outputs.explanation)
-        )
-
-        def write(number: int, tracks: Tracks) -> None:
-            columns = tracks.ids, tracks.boxes, tracks.scores, categories[tracks.labels]
-            mot_file.write_rows(text, mot_file.result_rows(number, *columns), with_categories)
-            if film:
-                film(painter.paint(tracks.image, tracks.boxes, tracks.ids, tracks.labels))
-            if explained:
-                explained(tracks.explain())
-
-        write_later = files.enter_context(behind(write))
-        frames = tqdm(ahead(footage.frames), total=footage.length, unit="frame", disable=None)
-        try:
-            for number, image in frames:
-                if isinstance(tracker, ReadyDetections):
-                    tracks = tracker.track(number, image)
-                else:
-                    tracks = tracker.update(image)
-                write_later(number, tracks)
-                num_frames += 1
-                ids.update(tracks.ids.tolist())
-        except (KeyboardInterrupt, InputError, FloatingPointError) as fault:
-            faults.append(fault)
-    hint = "" if ids else " A lower --score-thr may start some."
-    return f"Frames: {num_frames}. Tracks: {len(ids)}.{hint}", faults
+def _class_names(tracker: Tracker | ReadyDetections) -> dict[int, str]:
+    """The tracked classes by category, unless their names were made up from numbers."""
+    if isinstance(tracker, ReadyDetections):
+        return tracker.class_names
+    classes, categories = tracker.classes, _categories(tracker.classes).tolist()
+    are_labels = classes == tuple(map(str, range(len(classes))))
+    are_categories = mot_sequences.numbered_classes(classes).keys() - {mot_file.PERSON}
+    if are_labels or are_categories:
+        return {}
+    return {categories[label]: classes[label] for label in tracker.reported_labels}
 
 
 def _categories(classes: Sequence[str]) -> np.ndarray:

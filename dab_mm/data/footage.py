@@ -20,7 +20,7 @@ class Footage:
     frame_rate: float | None = None
     length: int | None = None
     is_blank: bool = False  # its frames have numbers, but no pixels
-    skipped: int = 0  # how many files in its folder are not pictures
+    skipped: int = 0  # how many files in its folder are hidden, or not pictures
 
 
 def open_footage(source: str) -> Footage:
@@ -45,7 +45,7 @@ def _folder(folder: Path) -> Footage:
         numbers, frame_rate = range(1, len(images) + 1), None
     else:
         raise InputError(f"{folder}: holds no images, and is no MOTChallenge sequence")
-    others = set(images[0].parent.glob("[!.]*")).difference(images)
+    others = set(images[0].parent.iterdir()).difference(images)
     skipped = sum(path.is_file() for path in others)
     frames = _read_images(numbers, images)
     return Footage(folder.name, frames, frame_rate, len(images), skipped=skipped)
