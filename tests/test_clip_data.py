@@ -58,6 +58,8 @@ def ids_of(data):
         CLEAN.replace(",", ";").replace(".", ",") + ";;;;;;;;",
         "frame,id,x1,y1,w,h,conf,class,visibility\n" + CLEAN,
         "".join(f'"{line}"\n'.replace(",", '","') for line in CLEAN.splitlines()),
+        "#frame,id,x\n#####\n# mended a #REF!\n#2,0,1,1,8,9,1,1,1\n"
+        + CLEAN.replace("\n", " # OK!\n"),
         "".join(CLEAN.splitlines(True)[index] for index in (2, 0, 1)),
     ],
 )
@@ -77,6 +79,12 @@ def test_text_as_people_save_it(text, tmp_path):
         ("\n" + CLEAN + "4,1,,3,4,5,1,1,1\n" + CLEAN, "line 5: could not convert"),
         (CLEAN + "4,1,nan,3,4,5,1,1,1\n", "finite: row 4"),
         (CLEAN + "1.5,1,2,3,4,5,1,1,1\n", "whole numbers"),
+        ("#REF!,1,2,3,4,5,1,1,1\n" + CLEAN, "line 1 holds a spreadsheet's error"),
+        (CLEAN + "#N/A\t#N/A\n", "line 4 holds a spreadsheet's error"),
+        (CLEAN + "####,1,2,3,4,5,1,1,1\n", "line 4 holds a spreadsheet's error"),
+        ("1,1,2,3,4,5,1,#VALUE!,1\n", "line 1 holds a spreadsheet's error"),
+        ("1 1 2 3 4 5 #DIV/0!\n", "line 1 holds a spreadsheet's error"),
+        ("1,1,0.2,0.3,0.1,0.5\n", "shares of the picture"),
         (CLEAN + CLEAN, "id 0 in frame 1"),
         (CLEAN + "9,1,2,3,4,5,1,1,1\n", "no image for frame 9"),
         (CLEAN + "2000000000,1,2,3,4,5,1,1,1\n", "frames run from 0 to 100,000,000"),
@@ -115,6 +123,24 @@ def test_what_is_object_ignored_and_background(tmp_path):
     assert data.metainfo["classes"] == ("person",)
     assert frame.gt_instances.instances_ids.tolist() == [0]
     assert frame.ignored_instances.instances_ids.tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    "name, visibility, trained", [("cvat", 1, [1, 2]), ("own", 0.6, [2]), ("MOT17-02", 1, [2])]
+)
+def test_occluded_boxes_are_trained_on_but_not_invisible_ones(
+    name, visibility, trained, tmp_path, monkeypatch
+):
+    logged = []
+    monkeypatch.setattr("dab_mm.data.reading.print_log", lambda text, *_: logged.append(text))
+    text = f"1,1,10,5,8,20,1,1,0\n1,2,30,5,8,20,1,1,{visibility}\n"
+    assert ids_of(dataset(write_sequence(tmp_path / name, text, frames=1))) == [trained]
+    assert ("of 2 boxes, 1 ignored" in "".join(logged)) == (trained == [2])
+
+
+def test_boxes_without_classes_are_of_the_models_one_class(tmp_path):
+    folder = write_sequence(tmp_path / "clip", "1,3,10,5,8,20\n", frames=1)
+    assert ids_of(dataset(folder, metainfo=dict(classes=("car",)))) == [[3]]
 
 
 @pytest.mark.parametrize("rest", ["", ",1,-1,-1,-1", ",1,-4.15,-7.3,0", ",1,0,0,0", ",1,1,-1"])

@@ -9,11 +9,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from mmdet import evaluation
+from PIL import Image
 
 from dab_mm import InputError
 from dab_mm.data.coco_dataset import CocoDataset
 from dab_mm.data.coco_file import CocoFile
 from dab_mm.data.folders import Split, find_splits
+from dab_mm.data.reading import reading_once
 from dab_mm.evaluation.coco_metric import CocoMetric
 
 BOXES = {"a": [0, 0, 20, 20], "b": [30, 30, 20, 40], "c": [60, 5, 30, 10]}
@@ -37,9 +39,16 @@ def written(folder, contents, encoding="utf-8"):
     return str(path)
 
 
-def scores(path, found="abc", image_id=1):
+@pytest.fixture
+def logged(monkeypatch):
+    messages = []
+    monkeypatch.setattr("dab_mm.data.reading.print_log", lambda text, *_: messages.append(text))
+    return messages
+
+
+def scores(path, found="abc", image_id=1, **settings):
     """The metrics of a model of the classes a, b and c that finds exactly the `found` boxes."""
-    metric = CocoMetric(path, classwise=True)
+    metric = CocoMetric(path, classwise=True, **settings)
     metric.dataset_meta = dict(classes=tuple(BOXES))
     boxes = torch.tensor([BOXES[name] for name in found]).float()
     boxes[:, 2:] += boxes[:, :2]
@@ -113,6 +122,69 @@ def test_numbers_as_text_and_accents_as_macos_stores_them(tmp_path):
     assert file.get_cat_ids(["b", "\u00e9"]) == [2, 1]
     assert [file.imgs[1][side] for side in ("width", "height")] == [100, 100]
     assert [file.anns[1][key] for key in ("bbox", "iscrowd", "area")] == [[0, 0, 20.5, 20], 0, 410]
+
+
+def training_set(folder, contents, **settings):
+    Image.new("RGB", (100, 80)).save(folder / "x.jpg")
+    place = dict(ann_file=written(folder, contents), data_prefix=dict(img=str(folder)))
+    return CocoDataset(**place, metainfo=dict(classes=("A", "b")), **settings)
+
+
+def test_training_keeps_boxes_of_no_area_and_counts_what_it_drops(tmp_path, logged):
+    contents = coco(dict(a=1, b=2, c=3))
+    contents["images"][0].update(width=None, height=None)
+    contents["images"].append(dict(id=2, file_name="x.jpg", width=100, height=80))
+    first = contents["annotations"][0]
+    first["area"] = 0
+    changes = dict(bbox=[5, 80, 9, 9]), dict(bbox=[5, 5, 0.5, 9]), dict(ignore=1), dict(iscrowd=1)
+    contents["annotations"] += [first | change for change in changes]
+    data = training_set(tmp_path, contents, filter_cfg=dict(filter_empty_gt=True))
+    item = data.get_data_info(0)
+    assert (item["width"], item["height"]) == (100, 80)
+    assert [box["ignore_flag"] for box in item["instances"]] == [0, 0, 1]
+    assert logged[-2].endswith(
+        "of 7 boxes, 1 dropped for their class, 1 dropped as outside their image, 1 dropped as "
+        "under a pixel wide or high, 1 dropped as marked 'ignore', 1 ignored as crowds"
+    )
+    assert "of 2 images, 1 dropped" in logged[-1]
+
+
+@pytest.mark.parametrize(
+    "box, cause",
+    [([0.1, 0.2, 0.5, 1], "shares of the picture"), ([200, 0, 9, 9], "no box is left")],
+)
+def test_training_without_usable_boxes_is_refused(box, cause, tmp_path):
+    contents = coco(dict(a=1))
+    contents["annotations"][0]["bbox"] = box
+    with pytest.raises(InputError, match=cause):
+        training_set(tmp_path, contents)
+
+
+def test_reading_once_shares_a_parse_only_while_it_is_valid(tmp_path, logged):
+    contents = coco(dict(a=1))
+    contents["annotations"][0]["area"] = 0
+    path = written(tmp_path, contents)
+    with reading_once():
+        first = CocoFile(path)
+        first.get_cat_ids(["a", "new"])
+        with reading_once():
+            second = CocoFile(path)
+        assert second.anns[1] is first.anns[1] and second.classes == ("a",) and len(logged) == 1
+        written(tmp_path, coco(dict(a=1, b=2)))
+        changed = CocoFile(path)
+        assert changed.classes == ("a", "b")
+    assert CocoFile(path).anns[1] is not changed.anns[1]
+
+
+@pytest.mark.parametrize("settings", [{}, dict(metric_items=["mAP"])])
+def test_result_files_replace_only_their_own(settings, tmp_path):
+    path = written(tmp_path, coco(dict(a=1, b=2, c=3)))
+    (tmp_path / "found.bbox.json").write_text("mine")
+    for found in ("a", "abc"):
+        metrics = scores(path, found, outfile_prefix=str(tmp_path / "found"), **settings)
+    assert metrics["coco/bbox_mAP"] == 1
+    assert (tmp_path / "found.bbox.json").read_text() == "mine"
+    assert len(json.loads((tmp_path / "found_2.bbox.json").read_text())) == 3
 
 
 def test_misspelled_class_is_named(tmp_path):

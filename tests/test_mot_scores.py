@@ -8,9 +8,10 @@ from helpers import SHARED, needs_shared, trackeval_scores, write_sequence
 from mmdet.registry import DATASETS, METRICS
 from mmengine.structures import InstanceData
 
+from dab_mm.commands.evaluate import score_files
 from dab_mm.compat import import_trackeval
 from dab_mm.config_files import read_config
-from dab_mm.data.mot_file import corners, in_frame, read_rows
+from dab_mm.data.mot_file import corners, in_frame, read_class_names, read_rows
 from dab_mm.data.mot_sequences import read_truth
 from dab_mm.evaluation.mot_scores import TrackedClip, score_clips
 
@@ -59,6 +60,8 @@ def test_known_scores(folder, expected):
     scores = score_clips([TrackedClip(*read_truth(path / "gt/gt.txt", path.name), results)]).overall
     ratios = [round(100 * scores[name], 3) for name in ("HOTA", "MOTA", "IDF1")]
     assert [*ratios, scores["FP"], scores["FN"], scores["IDSW"]] == expected
+    report = score_files(path, SHARED / "data/results")
+    assert [report[name] for name in ("HOTA", "MOTA", "IDF1", "FP", "FN", "IDSW")] == expected
 
 
 def test_a_perfect_tracker_scores_one_on_fractional_boxes_and_any_ids(tmp_path):
@@ -98,7 +101,7 @@ def test_empty_sequences_are_scored_and_unlabelled_ones_only_written(tmp_path):
     results, out = dict(empty=WALK, unlabelled=WALK), tmp_path / "out"
     scores = evaluate(tmp_path / "data", results, outfile_prefix=str(out))
     assert (scores["TP"], scores["FP"], scores["FN"]) == (0, 3, 3)
-    lengths = {path.stem: len(read_rows(path)) for path in out.iterdir()}
+    lengths = {path.stem: len(read_rows(path)) for path in out.glob("*.txt")}
     assert lengths == dict(missed=0, empty=3, unlabelled=3)
     assert evaluate(tmp_path / "data/unlabelled", results) == {}
 
@@ -121,6 +124,17 @@ def test_result_files_suit_trackeval_and_nothing_else_is_touched(tmp_path):
 
     for name, expected in trackeval_scores(tmp_path / "data", out, dict.fromkeys(names, 3)).items():
         assert 0 < scores[name] == pytest.approx(expected) != 1
+
+
+def test_result_files_carry_class_names_and_replace_only_their_own(tmp_path):
+    sequence = write_sequence(tmp_path / "data/a", WALK.replace(",1,1,1", ",1,2,1"))
+    (sequence / "gt/labels.txt").write_text("bus\ncar\n")
+    (tmp_path / "a.txt").write_text("mine")
+    for results in ("", WALK):
+        scores = evaluate(sequence, {"a": results}, ("Car", "bus"), outfile_prefix=str(tmp_path))
+    assert (tmp_path / "a.txt").read_text() == "mine"
+    assert read_class_names(tmp_path / "a_2.classes.json") == {1: "bus", 2: "Car"}
+    assert scores["MOTA"] == 1 and score_files(sequence, tmp_path / "a_2.txt")["MOTA"] == 100
 
 
 def test_an_error_inside_trackeval_reaches_the_caller_and_leaves_no_log(tmp_path, monkeypatch):

@@ -1,20 +1,28 @@
 """Scoring result files against ground truth, each given as a file or a folder."""
 
+import re
+from collections.abc import Collection
 from dataclasses import replace
-from logging import WARNING
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from mmengine.logging import print_log
-
 from dab_mm.data import mot_file, mot_sequences
-from dab_mm.data.clip import benchmark_distractors
+from dab_mm.data.clip import Classes, ClipInfo, benchmark_distractors
+from dab_mm.data.coco_file import CocoFile
 from dab_mm.data.folders import find_sequence_splits, find_splits
+from dab_mm.data.names import match_classes, match_files
 from dab_mm.errors import InputError, some_of
-from dab_mm.evaluation.coco_scores import COCO_MAX_DETECTIONS, score_detections
+from dab_mm.evaluation.coco_scores import (
+    COCO_MAX_DETECTIONS,
+    announce_cap,
+    evaluated,
+    figures,
+)
+from dab_mm.evaluation.joined_detections import joined_detections
+from dab_mm.evaluation.joined_tracks import TrackFile, join_tracks, read_tracks
+from dab_mm.evaluation.joining import RESULTS, Account
 from dab_mm.evaluation.mot_scores import TrackedClip, score_clips
-from dab_mm.evaluation.report import as_report
+from dab_mm.evaluation.report import account_report, as_report
 
 DETECTIONS_FILE = "detections.json"
 
@@ -22,7 +30,10 @@ DETECTIONS_FILE = "detections.json"
 def score_files(
     truth: Path, results: Path, max_detections: int = COCO_MAX_DETECTIONS
 ) -> dict[str, Any]:
-    """The overall figures in percent, and each part's under ``classes`` and ``sequences``."""
+    """The overall figures in percent, and each part's under ``classes`` and ``sequences``.
+
+    ``partial``, ``left_out`` and ``notes`` say how the two sides were joined.
+    """
     for path in (truth, results):
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
@@ -31,14 +42,26 @@ def score_files(
         if truth.is_dir():
             splits = find_splits(truth)
             truth = (splits.get("val") or splits.get("test") or splits["train"]).annotations
-        overall, by_class = score_detections(
-            truth, results / DETECTIONS_FILE if results.is_dir() else results, max_detections
-        )
-        return as_report(overall, classes=by_class)
-    scores = score_clips(_tracked_clips(truth, results))
-    if not scores.overall:
+        if results.is_dir():
+            results = _only_version(results / DETECTIONS_FILE)
+        return _score_detections(CocoFile(truth), results, max_detections)
+    account = Account()
+    scores = score_clips(_tracked_clips(truth, results, account))
+    if not scores.overall or not scores.overall["TP"] + scores.overall["FN"]:
         raise InputError(f"{truth}: has no boxes to score against")
-    return as_report(scores.overall, sequences=scores.by_clip, classes=scores.by_class)
+    report = as_report(scores.overall, sequences=scores.by_clip, classes=scores.by_class)
+    return report | account_report(account)
+
+
+def _score_detections(truth: CocoFile, results: Path, max_detections: int) -> dict[str, Any]:
+    if not truth.anns:
+        raise InputError(f"{truth.path}: has no boxes to score against")
+    announce_cap(truth, max_detections)
+    account = Account()
+    found = joined_detections(results, truth, account)
+    scorer = evaluated(truth, found, [max_detections], sorted(truth.cats))
+    overall, by_class = figures(scorer, truth.classes)
+    return as_report(overall, classes=by_class) | account_report(account)
 
 
 def _sequence_files(truth: Path) -> dict[str, Path]:
@@ -52,33 +75,95 @@ def _sequence_files(truth: Path) -> dict[str, Path]:
     return {path.stem: path for path in sorted(truth.glob("[!.]*.txt"))}
 
 
-def _tracked_clips(truth: Path, results: Path) -> list[TrackedClip]:
+def _tracked_clips(truth: Path, results: Path, account: Account) -> list[TrackedClip]:
     truths = _sequence_files(truth)
     if not truths:
         raise InputError(f"{truth}: holds no ground truth, such as NAME/gt/gt.txt or NAME.txt")
     if results.is_dir():
-        files = {name: results / f"{name}.txt" for name in truths}
+        files = _result_files(results, truths, account)
+        same_name = True
     else:
-        if len(truths) == 1 and (name := next(iter(truths))) != results.stem:
-            # Whichever of the two names is a benchmark's tells which distractors there are.
-            truths = {name if benchmark_distractors(name) else results.stem: truths[name]}
-        files = {name: results for name in truths if len(truths) == 1 or name == results.stem}
-    if not any(path.exists() for path in files.values()):
-        raise InputError(f"{results}: has no results for the sequences {some_of(truths)}")
+        name, same_name = _sequence_of(results, truths)
+        if len(truths) > 1:
+            account.note(f"Only {name} of the truth's {len(truths)} sequences was scored.")
+        # Whichever of the two names is a benchmark's tells which distractors there are.
+        is_telling = benchmark_distractors(results.stem) and not benchmark_distractors(name)
+        truths = {results.stem if is_telling else name: truths[name]}
+        files = dict.fromkeys(truths, results)
 
+    labelled = {name: mot_sequences.read_truth(path, name) for name, path in truths.items()}
+    infos = [info for info, _ in labelled.values()]
+    nothing = TrackFile(mot_file.new_rows(), {}, Classes.ABSENT)
     clips = []
-    for name, path in files.items():
-        if not path.exists():
-            warning = f"There is no {path}, so that sequence's objects count as missed"
-            print_log(warning, "current", WARNING)
-        rows = mot_file.read_rows(path) if path.exists() else mot_file.new_rows()
-        mot_file.require_unique_ids(rows, path)
-        info, true_rows = mot_sequences.read_truth(truths[name], name)
+    for name, (info, true_rows) in labelled.items():
         assert true_rows is not None
-        clips.append(TrackedClip(info, true_rows, rows))
-    # A class that one sequence lacks is still a false positive there.
-    names = {n: name for clip in clips for n, name in clip.info.class_names.items()}
-    for clip in clips:
-        if len(names) == 1 and np.all(clip.results["category"] == mot_file.PERSON):
-            clip.results["category"] = next(iter(names))  # such files have no class column
-    return [clip._replace(info=replace(clip.info, class_names=names)) for clip in clips]
+        tracks = read_tracks(files[name]) if name in files else nothing
+        info = _with_classes_of(infos, info)
+        try:
+            clips.append(join_tracks(info, true_rows, tracks, account, same_name))
+        except InputError as error:
+            raise InputError(f"{files[name]} doesn't fit {truths[name]}: {error}") from error
+    return clips
+
+
+def _result_files(folder: Path, names: Collection[str], account: Account) -> dict[str, Path]:
+    """The file of each sequence that has one."""
+    present = {path: path.name for path in sorted(folder.glob("[!.]*.[tT][xX][tT]"))}
+    files = match_files({name: f"{name}.txt" for name in names}, present)
+    if not files:
+        raise InputError(f"{folder}: has no results for the sequences {some_of(names)}")
+    if missing := [name for name in names if name not in files]:
+        account.note(f"There is no result file for {some_of(missing)}.")
+    others = [path for path in present if path not in files.values()]
+    cause = f"in files of no true sequence ({some_of(path.name for path in others)}): not scored"
+    for path in others:
+        try:
+            count = len(mot_file.read_rows(path))
+        except InputError:
+            account.note(f"{path.name} is no result file, and was passed over.")
+        else:
+            account.totals[RESULTS] += count
+            account.leave_out(RESULTS, count, cause)
+    return {name: _only_version(path, files.values()) for name, path in files.items()}
+
+
+def _only_version(path: Path, unrelated: Collection[Path] = ()) -> Path:
+    """`path`, unless a later run, finding that name taken, may have written ``NAME_2`` instead."""
+    pattern = re.compile(rf"{re.escape(path.stem)}_[1-9]\d*{re.escape(path.suffix)}")
+    similar = (other for other in path.parent.iterdir() if pattern.fullmatch(other.name))
+    if versions := sorted(other.name for other in similar if other not in unrelated):
+        raise InputError(
+            f"{path.parent}: the results may be {path.name} or {some_of(versions)}. "
+            "Give the file to score, or move the others away"
+        )
+    return path
+
+
+def _sequence_of(results: Path, truths: dict[str, Path]) -> tuple[str, bool]:
+    """The sequence that one file of results is for, and whether the file is named after it."""
+    files = {name: f"{name}.txt" for name in truths}
+    for stem in (results.stem, re.sub(r"_\d+$", "", results.stem)):
+        if named := match_files({results: f"{stem}.txt"}, files):
+            return named[results], stem == results.stem
+    if len(truths) > 1:
+        raise InputError(f"{results}: has no results for the sequences {some_of(truths)}")
+    ((name, path),) = truths.items()
+    benchmark_numbers = set(re.findall(r"\bMOT\d\d-(\d+)", f"{name} {results.stem}"))
+    in_sequence = path.absolute().parent.name == "gt"
+    is_neighbour = in_sequence and (path.absolute().parents[2] / results.stem / "gt").is_dir()
+    if is_neighbour or len(benchmark_numbers) > 1:
+        raise InputError(f"{results}: is named after another sequence than {name}")
+    return name, False
+
+
+def _with_classes_of(infos: list[ClipInfo], info: ClipInfo) -> ClipInfo:
+    """A class that one sequence lacks is still a false positive there."""
+    if info.distractors:
+        return info
+    names = dict(info.class_names)
+    for other in infos:
+        known = match_classes(other.class_names, names)
+        for number, name in other.class_names.items():
+            if number not in known:
+                names[max(names) + 1 if number in names else number] = name
+    return replace(info, class_names=names)

@@ -1,5 +1,10 @@
 """COCO metrics."""
 
+import shutil
+from collections.abc import Sequence
+from logging import WARNING
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -14,7 +19,10 @@ from dab_mm.evaluation.coco_scores import (
     figures,
     ranks,
 )
-from dab_mm.evaluation.report import as_report, as_table
+from dab_mm.evaluation.joined_detections import count_truth
+from dab_mm.evaluation.joining import RESULTS, Account, count_classes
+from dab_mm.evaluation.report import account_report, as_report, as_table, remarks
+from dab_mm.outputs import Outputs
 from dab_mm.registry import METRICS
 
 _NAMES = dict(AP="", AP50="_50", AP75="_75", APs="_s", APm="_m", APl="_l")
@@ -35,10 +43,13 @@ class CocoMetric(evaluation.CocoMetric):
     ) -> None:
         super().__init__(**settings)
         self._coco_api, self.max_detections = CocoFile(ann_file), max_detections
+        self._true_classes = self._coco_api.class_names  # before the model's own are added
 
     def compute_metrics(self, results: list[tuple[dict, dict]]) -> dict[str, float]:
         announce_cap(self._coco_api, self.max_detections)
         self.cat_ids = ids = self._coco_api.get_cat_ids(self.dataset_meta["classes"])
+        if not self.format_only:
+            self._log_account([pred for _, pred in results])
         if not self.format_only and (self._is_usual() or self._has_another_cap()):
             return self._box_metrics([pred for _, pred in results])
         # pycocotools reports by ascending id, and the table by class takes labels to do so too.
@@ -46,6 +57,35 @@ class CocoMetric(evaluation.CocoMetric):
         rank = np.argsort(np.argsort(ids))
         ranked = [(gt, {**pred, "labels": rank[pred["labels"]]}) for gt, pred in results]
         return super().compute_metrics(ranked)
+
+    def results2json(self, results: Sequence[dict], outfile_prefix: str) -> dict[str, str]:
+        """MMDetection's files, under another stem if theirs would replace someone else's."""
+        prefix = Path(f"{outfile_prefix}.json")  # a prefix may end in a slash
+        outputs, wanted = Outputs(prefix.parent, self._coco_api.path), prefix.name[: -len(".json")]
+        with TemporaryDirectory() as folder:
+            drafts = super().results2json(results, f"{folder}/")
+            endings = {kind: Path(draft).name for kind, draft in drafts.items()}
+            stem = outputs.free_stem(wanted, *endings.values())
+            for ending in set(endings.values()):
+                with outputs.writing(stem + ending) as draft:
+                    shutil.move(Path(folder, ending), draft)
+        files = {kind: str(prefix.with_name(stem + ending)) for kind, ending in endings.items()}
+        if stem != wanted:
+            taken = f"{outfile_prefix} is taken, so the results are in {files['bbox']}"
+            print_log(taken, "current", WARNING)
+        return files
+
+    def _log_account(self, predictions: list[dict]) -> None:
+        account = Account()
+        images = {pred["img_id"] for pred in predictions}
+        count_truth(account, self._coco_api, images, self.cat_ids, "not scored")
+        labels = np.concatenate([pred["labels"] for pred in predictions]).tolist()
+        account.totals[RESULTS] = len(labels)
+        joined = [label for label, id in enumerate(self.cat_ids) if id in self._true_classes]
+        names = dict(enumerate(self.dataset_meta["classes"]))
+        count_classes(account, RESULTS, labels, joined, names, "not scored")
+        for remark in remarks(account_report(account)):
+            print_log(remark, "current", WARNING)
 
     def _has_another_cap(self) -> bool:
         return self.max_detections != COCO_MAX_DETECTIONS

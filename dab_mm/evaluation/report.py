@@ -5,6 +5,8 @@ from typing import Any
 
 from terminaltables import AsciiTable
 
+from dab_mm.evaluation.joining import Account
+
 _COUNTS = {"TP", "FP", "FN", "IDSW", "Frag", "MT", "ML", "IDTP", "IDFP", "IDFN"}
 _COLUMNS = ("AP", "AP50", "AP75", "HOTA", "DetA", "AssA", "MOTA", "IDF1", "FP", "FN", "IDSW")
 
@@ -18,14 +20,34 @@ def as_report(overall: Mapping[str, float], **parts: Mapping[str, Mapping]) -> d
     }
 
 
+def account_report(account: Account) -> dict[str, Any]:
+    """The part of a report that says what its figures leave out."""
+    left_out = [
+        dict(side=side, boxes=count, of=account.totals[side], cause=cause)
+        for (side, cause), count in account.left_out.items()
+    ]
+    return dict(partial=account.is_partial, left_out=left_out, notes=account.notes)
+
+
+def remarks(report: Mapping[str, Any]) -> list[str]:
+    """`account_report` as sentences."""
+    partial = "This score is partial: half or more of one side has no counterpart in the other."
+    counts = [
+        "{boxes} of {of} boxes in the {side} are {cause}.".format(**entry)
+        for entry in report.get("left_out", ())
+    ]
+    return [*([partial] if report.get("partial") else []), *counts, *report.get("notes", ())]
+
+
 def as_table(report: Mapping[str, Any]) -> str:
-    """A row for each sequence, for each class unless it is the only one, and for all."""
+    """A row for each sequence, for each class if there are several, and for all. Then remarks."""
     classes = report["classes"] if len(report["classes"]) > 1 else {}
     columns = [name for name in _COLUMNS if name in report]
+    overall = "all (partial)" if report.get("partial") else "all"
     rows = [
         [name, *(row[key] if key in _COUNTS else f"{row[key]:.3f}" for key in columns)]
-        for name, row in (*report.get("sequences", {}).items(), *classes.items(), ("all", report))
+        for name, row in (*report.get("sequences", {}).items(), *classes.items(), (overall, report))
     ]
     table = AsciiTable([["scores in %", *columns], *rows])
     table.justify_columns = dict.fromkeys(range(1, len(columns) + 1), "right")
-    return table.table
+    return "\n".join([table.table, *remarks(report)])
