@@ -19,7 +19,11 @@ MODELS = _child(mmengine.registry.MODELS, "detection", "tracking")
 DATASETS = _child(mmengine.registry.DATASETS, "data.coco_dataset", "data.clip_datasets")
 DATA_SAMPLERS = _child(mmengine.registry.DATA_SAMPLERS, "data.clip_datasets")
 TRANSFORMS = _child(
-    mmengine.registry.TRANSFORMS, "data.caching", "data.images", "data.frame_transforms"
+    mmengine.registry.TRANSFORMS,
+    "data.caching",
+    "data.images",
+    "data.frame_transforms",
+    "data.resizing",
 )
 METRICS = _child(mmengine.registry.METRICS, "evaluation.coco_metric", "evaluation.mot_metric")
 OPTIMIZERS = _child(mmengine.registry.OPTIMIZERS, "tracking.optimizer")

@@ -218,3 +218,12 @@ def test_backbone_starts_from_a_detector_or_a_classifier(tmp_path):
         assert_close(model.backbone.state_dict(), source.backbone.state_dict())
     with pytest.raises(InputError, match=r"the file lacks: layer3\.6"):
         small_model("dab_detr_r101", **start).init_weights()
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_weights_that_are_not_finite_are_refused(bad, tmp_path):
+    large = torch.full((9,), 60_000, dtype=torch.float16)  # only their sum is infinite
+    weights = {"large": large, "steps": torch.tensor(3), "neck.bias": torch.tensor([0, bad])}
+    torch.save(weights, tmp_path / "bad.pth")
+    with pytest.raises(InputError, match=r"bad\.pth: has NaN or infinite weights, in neck\.bias$"):
+        load_model(tmp_path / "bad.pth")

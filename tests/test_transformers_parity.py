@@ -3,15 +3,21 @@
 import json
 from operator import truediv
 
+import numpy as np
 import pytest
 import torch
 from helpers import SHARED, needs_shared, padded_batch, randomised
 from PIL import Image
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from torchvision.ops import box_iou
+from torchvision.ops import box_convert, box_iou
 
 import dab_mm
+from dab_mm.apis.export import _metadata
+from dab_mm.checkpoints.backbone import PretrainedBackbone
+from dab_mm.checkpoints.reading import read_checkpoint
+from dab_mm.cli import main
+from dab_mm.config_files import read_config
 from dab_mm.layers.tokens import padding_mask
 
 transformers = pytest.importorskip("transformers")
@@ -112,6 +118,128 @@ def test_other_backbones_are_refused_by_name(tmp_path):
     settings["backbone_config"]["model_type"] = "swin"
     (tmp_path / "config.json").write_text(json.dumps(settings))
     with pytest.raises(dab_mm.InputError, match="its backbone is swin"):
+        dab_mm.load_model(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def small_detr(tmp_path_factory):
+    torch.manual_seed(0)
+    return saved_model("detr", "native", tmp_path_factory.mktemp("detr"))
+
+
+def noise(height, width):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
+
+
+@torch.no_grad()
+def boxes_by_transformers(model, processor, image):
+    """In pixels, best first. How the processor encodes a training box shows what a share is of."""
+    whole = dict(bbox=[0, 0, *image.size], category_id=0, area=1, iscrowd=0)
+    batch = processor(image, dict(image_id=0, annotations=[whole]), return_tensors="pt")
+    picture_share = batch.pop("labels")[0]["boxes"][0, 2:]
+    outputs = model(**batch)
+    order = outputs.logits[0].softmax(-1)[:, :-1].amax(1).argsort(descending=True)
+    corners = box_convert(outputs.pred_boxes[0, order], "cxcywh", "xyxy") / picture_share.repeat(2)
+    return (corners.clamp(0, 1) * torch.tensor(image.size * 2)).numpy()
+
+
+PADDED = dict(
+    size=dict(max_height=64, max_width=96),
+    pad_size=dict(height=96, width=128),
+    image_mean=[0.5, 0.4, 0.3],
+    image_std=[0.5, 0.6, 0.7],
+)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        PADDED,
+        dict(PADDED, do_pad=False, resample=3),
+        dict(size=dict(shortest_edge=60, longest_edge=150), image_mean=0.5, image_std=0.25),
+        dict(size=dict(height=70, width=50), rescale_factor=1 / 128),
+        dict(do_resize=False, do_normalize=False, do_convert_annotations=True),
+        dict(size=60, max_size=72, do_rescale=False, image_mean=[99] * 3, image_std=[50] * 3),
+    ],
+    ids=str,
+)
+def test_a_fine_tunes_own_processor_is_followed(settings, small_detr, tmp_path):
+    small_detr.save_pretrained(tmp_path)
+    processor = transformers.DetrImageProcessorPil(**settings)
+    processor.save_pretrained(tmp_path)
+    detector = dab_mm.Detector(tmp_path, device="cpu")
+    for image in (noise(100, 150), noise(150, 100)):
+        expected = boxes_by_transformers(small_detr, processor, image)
+        np.testing.assert_allclose(detector(image).boxes, expected, atol=0.02)
+
+
+def test_a_nested_processor_is_kept_in_converting_explaining_and_exporting(small_detr, tmp_path):
+    small_detr.save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text("{}")
+    (tmp_path / "processor_config.json").write_text(json.dumps(dict(image_processor=PADDED)))
+    main(["convert", str(tmp_path), str(tmp_path / "ours.pth")])
+    detector, image = dab_mm.Detector(tmp_path / "ours.pth", device="cpu"), noise(100, 150)
+    found = detector(image)
+    processor = transformers.DetrImageProcessorPil.from_pretrained(tmp_path)
+    expected = boxes_by_transformers(small_detr, processor, image)
+    np.testing.assert_allclose(found.boxes, expected, atol=0.02)
+
+    # The last layer's box is drawn in red, and then covered by the detection's in white.
+    blue, green, red = detector.explain(found)[:, :480].astype(int).transpose(2, 0, 1)
+    assert ((red > 150) & (green < 60) & (blue < 30)).sum() < 50
+
+    preprocessing = json.loads(_metadata(detector.model)["preprocessing"])
+    assert preprocessing["canvas"] == dict(size=[128, 96], boxes_on_canvas=True)
+    assert preprocessing["mean"] == [127.5, 102, 76.5]
+
+
+def test_the_default_processor_changes_nothing(small_detr, tmp_path):
+    small_detr.save_pretrained(tmp_path)
+    transformers.DetrImageProcessor().save_pretrained(tmp_path)
+    found, ours = read_checkpoint(tmp_path).config, read_config("detr_r50").to_dict()
+    assert found["test_dataloader"] == ours["test_dataloader"]
+    assert found["model"]["data_preprocessor"] == ours["model"]["data_preprocessor"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"size": {"longest_edge": 64}}', "its size is"),
+        ('{"image_processor_type": "ViTImageProcessor"}', "ViTImageProcessor"),
+        ('{"image_mean": [0, 0]}', "can't be reproduced"),
+        ("{", "preprocessor_config.json is not JSON"),
+    ],
+)
+def test_a_processor_that_we_cannot_follow(text, message, small_detr, tmp_path):
+    small_detr.save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text(text)
+    with pytest.raises(dab_mm.InputError, match=message):
+        dab_mm.load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [("DetrModel", "no classifier"), ("DetrForSegmentation", "segmentation")]
+)
+def test_a_folder_without_a_detector_still_gives_its_backbone(kind, message, small_detr, tmp_path):
+    small_detr.save_pretrained(tmp_path / "detector")
+    backbone = dab_mm.load_model(tmp_path / "detector", device="cpu").backbone
+    settings = {**SMALL, **backbone_settings("native"), "use_pretrained_backbone": False}
+    settings["backbone_config"].out_features = [f"stage{stage}" for stage in (1, 2, 3, 4)]
+    settings["encoder_attention_heads"] = 8
+    theirs = getattr(transformers, kind)(transformers.DetrConfig(d_model=128, **settings))
+    theirs.save_pretrained(tmp_path / "other")
+    with pytest.raises(dab_mm.InputError, match=message):
+        dab_mm.load_model(tmp_path / "other")
+    PretrainedBackbone(str(tmp_path / "other"))(backbone)
+    assert_close(backbone.conv1.weight, next(x for x in theirs.parameters() if x.shape[-1] == 7))
+
+
+def test_shards(small_detr, tmp_path):
+    small_detr.save_pretrained(tmp_path, max_shard_size="300KB")
+    _, logits, expected = outputs_of_both(small_detr, tmp_path)
+    assert_close(logits, expected, rtol=0, atol=1e-3)
+    (shard := min(tmp_path.glob("model-*"))).unlink()
+    with pytest.raises(dab_mm.InputError, match=shard.name):
         dab_mm.load_model(tmp_path)
 
 

@@ -97,13 +97,17 @@ def _difference(found: Tensor, expected: Tensor) -> float:
 
 def _metadata(model: Any) -> dict[str, str]:
     settings = model.cfg.model.data_preprocessor
-    resize = next(step for step in dicts_in(datasets_of(model.cfg, "test")) if "scale" in step)
+    steps = dicts_in(datasets_of(model.cfg, "test"))
+    resize = next((step for step in steps if "scale" in step), None)
     preprocessing = dict(
         channel_order="RGB" if settings.get("bgr_to_rgb") else "BGR",
         mean=settings.get("mean"),
         std=settings.get("std"),
         resize=resize,
     )
+    if settings.type == "dab_mm.CanvasPreprocessor":
+        canvas = model.data_preprocessor
+        preprocessing["canvas"] = dict(size=canvas.size, boxes_on_canvas=canvas.boxes_on_canvas)
     sigmoid = getattr(model.bbox_head, "use_sigmoid", True)
     return {
         "classes": json.dumps(model.dataset_meta["classes"]),

@@ -50,7 +50,10 @@ def rename(source: str, weights: Weights, renames: Renames) -> Weights:
 
 
 def classifier_rows(weights: Weights) -> int:
-    return next(len(tensor) for name, tensor in weights.items() if name.startswith(_CLASSIFIER))
+    for name, tensor in weights.items():
+        if name.startswith(_CLASSIFIER):
+            return len(tensor)
+    raise KeyError(f"{_CLASSIFIER}weight")
 
 
 def cut_to_coco_classes(weights: Weights) -> None:

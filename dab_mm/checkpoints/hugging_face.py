@@ -1,6 +1,7 @@
 """The three DETRs as transformers 4 and 5 save them, and ResNets from there or from timm."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,11 +17,16 @@ from dab_mm.checkpoints.foreign import (
     cut_to_coco_classes,
     rename,
 )
+from dab_mm.checkpoints.image_processor import follow_processor
+from dab_mm.checkpoints.sources import PROCESSOR_FILES, read_settings
 from dab_mm.errors import InputError
 from dab_mm.weights import Weights
 
 _RESNET = [
-    (r"^model\.backbone\.(conv_encoder\.)?model\.(_backbone\.)?|^resnet\.", "backbone."),
+    (
+        r"^(\w*detr\.)?(model\.)?backbone\.(conv_encoder\.)?model\.(_backbone\.)?|^resnet\.",
+        "backbone.",
+    ),
     (r"\.embedder\.embedder\.", ".layer.0."),
     *((rf"\.encoder\.stages\.{index}\.layers\.", f".layer{index + 1}.") for index in range(4)),
     *((rf"\.layer\.{index}\.convolution\.", f".conv{index + 1}.") for index in range(3)),
@@ -66,11 +72,10 @@ _RENAMES = {
 }
 
 
-def read(source: str, weights: Weights, settings: dict[str, Any]) -> Checkpoint:
-    """`settings` is the folder's config.json."""
-    model_type = settings.get("model_type")
-    if model_type not in _RENAMES:
-        reason = f"it is a {model_type or 'timm'} model, not DETR, Conditional DETR or DAB-DETR"
+def read(source: str, weights: Weights, folder: Path) -> Checkpoint:
+    settings = read_settings(folder / "config.json")
+    model_type = settings.get("model_type") or "timm"
+    if reason := _why_no_detector(model_type, weights):  # its backbone may still serve
         return Checkpoint(source, rename(source, weights, _RESNET), why_no_config=reason)
     weights = _join_projections(rename(source, weights, _RENAMES[model_type]))
 
@@ -98,7 +103,32 @@ def read(source: str, weights: Weights, settings: dict[str, Any]) -> Checkpoint:
         dropout=settings["dropout"],
         settings=found,
     )
+    processor = _processor_settings(folder)
+    try:
+        follow_processor(config, processor)
+    except (TypeError, ValueError) as error:
+        reason = f"its image processor can't be reproduced, because {error}"
+        return Checkpoint(source, weights, None, classes, why_no_config=reason)
     return Checkpoint(source, weights, config, classes)
+
+
+def _why_no_detector(model_type: str, weights: Weights) -> str | None:
+    if model_type not in _RENAMES:
+        return f"it is a {model_type} model, not DETR, Conditional DETR or DAB-DETR"
+    if any(name.startswith("mask_head.") for name in weights):
+        return "it is a segmentation model, of which only the backbone can be used"
+    if not weights.keys() & {"class_labels_classifier.weight", "class_embed.weight"}:
+        return "it has no classifier, so only its backbone can be used"
+    return None
+
+
+def _processor_settings(folder: Path) -> dict[str, Any]:
+    """As in transformers, those nested in a whole processor's file come first."""
+    whole, alone = (folder / name for name in PROCESSOR_FILES)
+    nested = read_settings(whole).get("image_processor") if whole.exists() else None
+    if isinstance(nested, dict):
+        return nested
+    return read_settings(alone) if alone.exists() else {}
 
 
 def _join_projections(weights: Weights) -> Weights:

@@ -1,5 +1,6 @@
 """From the name of a checkpoint to a file on this machine."""
 
+import json
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,10 @@ from mmengine.runner import checkpoint as model_zoos
 
 from dab_mm.errors import InputError
 
-HUGGING_FACE_FILES = ("model.safetensors", "pytorch_model.bin")
+SHARD_INDEX = ".index.json"
+_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")
+HUGGING_FACE_FILES = (*_WHOLE_FILES, *(name + SHARD_INDEX for name in _WHOLE_FILES))
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 _MODEL_ZOOS = {
     "torchvision": model_zoos.get_torchvision_models,
     "open-mmlab": model_zoos.get_external_models,
@@ -28,7 +32,7 @@ class _Progress(tqdm):
 
 
 def locate(source: str) -> Path:
-    """The weights file that `source` names, downloaded if need be."""
+    """The weights file or the index of shards that `source` names, downloaded if need be."""
     scheme, is_remote, name = source.partition("://")
     if is_remote:
         try:
@@ -46,15 +50,27 @@ def locate(source: str) -> Path:
     for file in HUGGING_FACE_FILES:
         if (path / file).is_file():
             return path / file
-    raise InputError(f"{source}: holds neither {' nor '.join(HUGGING_FACE_FILES)}")
+    raise InputError(f"{source}: holds neither {' nor '.join(_WHOLE_FILES)}")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """One of the JSON files in a Hugging Face folder."""
+    try:
+        settings = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path.parent}: its {path.name} is not JSON: {error}") from error
+    if not isinstance(settings, dict):
+        raise InputError(f"{path.parent}: its {path.name} is not a JSON object")
+    return settings
 
 
 def _download(scheme: str, name: str) -> Path:
     if scheme == "hf":
-        for file in HUGGING_FACE_FILES:
-            files = ["config.json", file]
+        for file in map(Path, _WHOLE_FILES):
+            weights = [file.name, file.name + SHARD_INDEX]
+            files = ["config.json", *PROCESSOR_FILES, *weights, f"{file.stem}-*-of-*{file.suffix}"]
             folder = Path(snapshot_download(name, allow_patterns=files, tqdm_class=_Progress))
-            if (folder / file).is_file():
+            if any((folder / found).is_file() for found in weights):
                 break
         return folder
     if scheme in ("http", "https"):

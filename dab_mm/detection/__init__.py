@@ -6,6 +6,7 @@ from dab_mm.detection.anchor_decoder import (
     DeformableAnchorDecoder,
 )
 from dab_mm.detection.anchor_heads import ConditionalDETRHead, DABDETRHead
+from dab_mm.detection.canvas import CanvasPreprocessor
 from dab_mm.detection.conditional_detr import ConditionalDETR
 from dab_mm.detection.dab_deformable_detr import DABDeformableDETR
 from dab_mm.detection.dab_detr import DABDETR
@@ -18,6 +19,7 @@ __all__ = [
     "DABDETR",
     "DETR",
     "AnchorRefineDecoder",
+    "CanvasPreprocessor",
     "ConditionalDETR",
     "ConditionalDETRHead",
     "ConditionalDecoder",

@@ -88,6 +88,8 @@ class SetHead(nn.Module):
         detections = []
         for image, sample in enumerate(samples):
             bboxes = corners[image] * upload([*sample.img_shape[1::-1]] * 2, corners)
+            if "content_box" in sample:  # the picture fills only a part of `img_shape`
+                bboxes = bboxes.minimum(upload([*sample.content_box[2:]] * 2, corners))
             if rescale:
                 bboxes = bboxes / upload([*sample.scale_factor] * 2, corners)
             found = InstanceData(bboxes=bboxes, scores=scores[image], labels=labels[image])
