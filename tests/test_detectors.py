@@ -7,11 +7,12 @@ import torch
 from helpers import build, losses_and_gradients, padded_batch, small_model
 from hypothesis import given
 from hypothesis import strategies as st
+from mmengine.model import ExponentialMovingAverage
 from torch.testing import assert_close
 
 from dab_mm import InputError
 from dab_mm.config_files import CONFIG_DIR, read_config
-from dab_mm.detection.anchors import refine
+from dab_mm.detection.anchors import FrozenCentreAnchors, refine
 from dab_mm.layers import SinePositionalEncoding
 
 CONFIGS = [path.stem for path in CONFIG_DIR.glob("*detr*.py")] + ["examples/from_stock_config"]
@@ -169,3 +170,36 @@ def test_a_cpu_without_fast_bfloat16_stays_in_float32(monkeypatch):
     assert not torch.equal(model(**batch)[0], expected[0])
     monkeypatch.setattr("dab_mm.layers.network.cpu_suits_bfloat16", lambda: False)
     assert torch.equal(model(**batch)[0], expected[0])
+
+
+@pytest.mark.parametrize("update_buffers", [True, False])
+@pytest.mark.parametrize("count", [1, 5])
+def test_the_sizes_of_anchors_with_frozen_centres_are_averaged(update_buffers, count):
+    anchors = FrozenCentreAnchors(count, 4)
+    first = anchors.weight.detach()
+    average = ExponentialMovingAverage(anchors, momentum=0.25, update_buffers=update_buffers)
+    for _ in range(2):
+        average.update_parameters(anchors)
+        average.load_state_dict(average.state_dict())
+        anchors.sizes.data += 1
+    assert_close(average.module.sizes.data, first[:, 2:] + 0.25)
+    assert_close(average.module.centres.data, first[:, :2])
+    assert [name for name, _ in anchors.named_parameters()] == ["centres", "sizes"]
+
+
+def test_matching_in_parts_gives_the_same_losses(monkeypatch):
+    model, batch = small_model(), padded_batch([(64, 64)] * 3, (5, 0, 20))
+    expected = model(**batch, mode="loss")
+    monkeypatch.setattr("dab_mm.detection.matching.MAX_COSTS_AT_ONCE", 30)
+    assert_close(model(**batch, mode="loss"), expected, rtol=0, atol=0)
+
+
+def test_denoising_copies_only_some_of_a_crowd():
+    denoising = dict(num_groups=1, max_boxes=4, box_noise=0, label_noise=0)
+    samples = padded_batch([(64, 64)] * 2, (30, 2))["data_samples"]
+    noisy = small_model(denoising=denoising).denoising(samples)
+    image, slot, gt = noisy.pairs
+    assert noisy.anchors.shape == (2, 4, 4)
+    assert image.tolist() == [0, 0, 0, 0, 1, 1] and len(gt.unique()) == 6
+    corners = torch.cat([sample.gt_instances.bboxes for sample in samples])[gt] / 64
+    assert_close(noisy.anchors[image, slot, :2], (corners[:, :2] + corners[:, 2:]) / 2)

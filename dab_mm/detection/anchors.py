@@ -52,7 +52,19 @@ class FrozenCentreAnchors(nn.Module):
         return torch.cat([self.centres.detach(), self.sizes], 1)
 
     def _save_to_state_dict(self, destination: Weights, prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}weight"] = self.weight.detach()
+        table = self.weight if self.sizes.requires_grad else self._shared_table()
+        destination[f"{prefix}weight"] = table.detach()
+
+    def _shared_table(self) -> Tensor:
+        """The table as a tensor of which both parameters are views.
+
+        An averaged copy of a model is updated by writes to its state dict, which must reach the
+        parameters. Those that train are kept apart, because fused optimisers can't step a view.
+        """
+        count, width = self.weight.shape
+        if self.centres.stride(0) != width:
+            self.centres.data, self.sizes.data = self.weight.tensor_split([2], 1)
+        return self.centres.as_strided((count, width), (width, 1))
 
     def _load_from_state_dict(self, state_dict: Weights, prefix: str, *rest: Any) -> None:  # type: ignore[override]
         if (table := state_dict.pop(f"{prefix}weight", None)) is not None:

@@ -14,7 +14,7 @@ from dab_mm.registry import MODELS
 
 
 class NoisyQueries(NamedTuple):
-    """N slots for each image: in each group, as many as any image has boxes."""
+    """N slots for each image: in each group, as many as any image has chosen boxes."""
 
     content: Tensor  # [B, N, D]
     anchors: Tensor  # [B, N, 4]
@@ -36,6 +36,8 @@ class DenoisingQueries(nn.Module):
         box_noise: A centre moves by up to this share of half the size, and the size by this share.
         label_noise: The share of labels that are drawn anew.
         max_queries: In a crowded batch, make fewer groups rather than more queries than this.
+        max_boxes: Of an image with more boxes, copy a random choice of so many. The
+            self-attention's mask grows with the square of their number.
     """
 
     def __init__(
@@ -46,10 +48,12 @@ class DenoisingQueries(nn.Module):
         box_noise: float = 0.4,
         label_noise: float = 0.2,
         max_queries: int = 1000,
+        max_boxes: int = 1000,
     ) -> None:
         super().__init__()
         self.label_embedding = nn.Embedding(num_classes, embed_dims)
         self.num_groups, self.max_queries = num_groups, max_queries
+        self.max_boxes = max_boxes
         self.box_noise, self.label_noise = box_noise, label_noise
 
     def forward(self, samples: list[DetDataSample]) -> NoisyQueries:
@@ -61,13 +65,14 @@ class DenoisingQueries(nn.Module):
                 for truth, sample in zip(truths, samples, strict=True)
             ]
         )
-        group_size = max(1, *map(len, truths))
+        chosen = [self._choose(len(truth)) for truth in truths]
+        group_size = max(1, *map(len, chosen))
         num_groups = max(1, min(self.num_groups, self.max_queries // group_size))
         slots = [
-            (image, group * group_size + index, first + index)
+            (image, group * group_size + index, first + box)
             for group in range(num_groups)
             for image, first in enumerate(accumulate(map(len, truths[:-1]), initial=0))
-            for index in range(len(truths[image]))
+            for index, box in enumerate(chosen[image])
         ]
         image, slot, gt = pairs = upload(slots, labels).view(-1, 3).T
 
@@ -85,3 +90,8 @@ class DenoisingQueries(nn.Module):
             pairs=pairs,
             groups=torch.arange(shape[1], device=labels.device) // group_size,
         )
+
+    def _choose(self, count: int) -> list[int]:
+        if count <= self.max_boxes:
+            return list(range(count))
+        return torch.randperm(count)[: self.max_boxes].tolist()
