@@ -9,7 +9,6 @@ from typing import Any, overload
 import numpy as np
 import torch
 from mmengine import Config
-from mmengine.dataset import pseudo_collate
 from mmengine.logging import print_log
 
 from dab_mm.apis.predictor import Predictor, check_score
@@ -105,9 +104,7 @@ class Detector:
     def explain(self, detections: Detections, index: int = 0) -> np.ndarray:
         """A BGR picture of how one detection's anchor moved, and of where it attended."""
         _, packed = self._prepare(detections.image)
-        inputs = self.model.data_preprocessor(pseudo_collate([packed]))["inputs"][0]
-        sample, box = packed["data_samples"], detections.boxes[index]
-        return explain_detection(self.model, inputs, sample, detections.image, box)
+        return explain_detection(self.model, packed, detections.image, detections.boxes[index])
 
     def _prepare(self, source: ImageSource) -> tuple[np.ndarray, dict]:
         image = as_bgr(source)

@@ -11,6 +11,32 @@ from dab_mm.ops.linear import linear
 from dab_mm.registry import MODELS
 
 
+class DotProductAttention(nn.Module):
+    """Attends from projected queries to keys and values, all [B, tokens, heads * channels].
+
+    It has no weights. It is a module so that a forward hook can see those tensors.
+    """
+
+    def __init__(self, num_heads: int, dropout: float) -> None:
+        super().__init__()
+        self.num_heads, self.dropout = num_heads, dropout
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        padding: Tensor | None,
+        blocked: Tensor | None = None,
+    ) -> Tensor:
+        query, key, value = (_split_heads(x, self.num_heads) for x in (query, key, value))
+        return attend(query, key, value, padding, self.dropout if self.training else 0.0, blocked)
+
+
+def _split_heads(x: Tensor, num_heads: int) -> Tensor:
+    return x.reshape(*x.shape[:-1], num_heads, x.shape[-1] // num_heads)
+
+
 class Attention(nn.Module):
     """The settings of any attention. As in mmcv, `forward` includes the residual.
 
@@ -33,22 +59,11 @@ class Attention(nn.Module):
             raise InputError(f"embed_dims={embed_dims} can't be split into {num_heads} heads")
         self.embed_dims = embed_dims
         self.num_heads = num_heads
-        self.attn_drop = attn_drop or dropout
+        self.attend = DotProductAttention(num_heads, attn_drop or dropout)
         self.proj_drop = Dropout(proj_drop or dropout)
 
     def split_heads(self, x: Tensor) -> Tensor:
-        return x.reshape(*x.shape[:-1], self.num_heads, x.shape[-1] // self.num_heads)
-
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        padding: Tensor | None,
-        blocked: Tensor | None = None,
-    ) -> Tensor:
-        query, key, value = map(self.split_heads, (query, key, value))
-        return attend(query, key, value, padding, self.attn_drop if self.training else 0.0, blocked)
+        return _split_heads(x, self.num_heads)
 
 
 @MODELS.register_module()

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
+from dab_mm.visualization.lettering import class_caption, lettering
+
 Colour = Sequence[float]
 
 _GOLDEN_RATIO = 0.618034  # as a step of hue, it keeps successive numbers far apart
@@ -33,11 +35,22 @@ def draw_box(picture: np.ndarray, corners: np.ndarray, colour: Colour, text: str
 def draw_tag(picture: np.ndarray, text: str, x: int, y: int, colour: Colour) -> None:
     """`text` on a patch of `colour` above the point, or as near as the picture allows."""
     thickness = line_width(picture)
+    if not text.isascii():
+        _draw_ink(picture, lettering(text, 14 * thickness), x, y, colour)
+        return
     font = cv2.FONT_HERSHEY_SIMPLEX, 0.4 * thickness
     (width, height), _ = cv2.getTextSize(text, *font, thickness)
     x, y = max(min(x, picture.shape[1] - width - 4), 0), max(y, height + 5)
     cv2.rectangle(picture, (x, y - height - 5), (x + width + 4, y), colour, cv2.FILLED)
     cv2.putText(picture, text, (x + 2, y - 3), *font, (0, 0, 0), thickness, cv2.LINE_AA)
+
+
+def _draw_ink(picture: np.ndarray, ink: np.ndarray, x: int, y: int, colour: Colour) -> None:
+    ink = np.pad(ink, 2)
+    height, width = ink.shape
+    left, top = max(min(x, picture.shape[1] - width), 0), max(y - height, 0)
+    patch = picture[top : top + height, left : left + width]
+    patch[:] = (1 - ink[: patch.shape[0], : patch.shape[1], None] / 255) * colour
 
 
 def draw_detections(
@@ -49,6 +62,7 @@ def draw_detections(
 ) -> np.ndarray:
     picture = image.copy()
     for index in np.argsort(scores):  # the best on top
-        text = f"{classes[labels[index]]} {scores[index]:.2f}"
-        draw_box(picture, boxes[index], colour_of(labels[index]), text)
+        label = labels[index]
+        text = f"{class_caption(classes[label], label)} {scores[index]:.2f}"
+        draw_box(picture, boxes[index], colour_of(label), text)
     return picture

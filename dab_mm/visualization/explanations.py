@@ -1,5 +1,6 @@
 """Pictures of how a model came to its answer."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,57 +11,64 @@ import numpy as np
 import torch
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
-from torch import Tensor
+from mmengine.dataset import pseudo_collate
+from torch import Tensor, nn
 
 from dab_mm.layers import ConditionalCrossAttention, MultiScaleDeformableAttention
+from dab_mm.layers.tokens import content_box
+from dab_mm.ops.gather import as_sizes
 from dab_mm.visualization.boxes import as_pixels, draw_box, draw_tag, line_width
 
 PANEL_SIDE = 480
 WHITE, ARROW = (255, 255, 255), (80, 255, 80)
 ARROW_MIN_SCORE = 0.3
 
+_ADDING_HOOK = threading.Lock()  # PyTorch numbers hooks with a plain counter
+
 
 @torch.no_grad()
 def explain_detection(
-    model: Any, inputs: Tensor, sample: DetDataSample, image: np.ndarray, box: np.ndarray
+    model: Any, packed: dict[str, Any], image: np.ndarray, box: np.ndarray
 ) -> np.ndarray:
     """For the query that gave `box`: its boxes layer by layer, and its last cross-attention.
 
-    `inputs` [3, H, W] are the model's view of `image`, and may be padded.
+    `packed` is what the test pipeline makes of `image`.
     """
-    height, width = sample.img_shape[:2]
+    batch = model.data_preprocessor(pseudo_collate([packed]))
     attention = model.decoder.layers[-1].cross_attn
     deformable = isinstance(attention, MultiScaleDeformableAttention)
     with (
-        _recorded(attention, "locate" if deformable else "attend") as looked,
-        _recorded(model.positional_encoding, "forward") as coded,
-        _recorded(model.bbox_head, "forward") as headed,
+        _recorded(attention if deformable else attention.attend) as looked,
+        _recorded(model.positional_encoding) as coded,
+        _recorded(model.bbox_head) as headed,
     ):
-        boxes = model(inputs[None, :, :height, :width], mode="tensor")[1][:, 0].cpu()
+        boxes = model(**batch, mode="tensor")[1][:, 0].cpu()
+
+    # Boxes are shares of `img_shape`, and attention covers the input. Either may be padded.
+    sample, input_size = batch["data_samples"][0], batch["inputs"].shape[:1:-1]
+    width, height = content_box(sample)[2:]
+    box_zoom = torch.tensor([sample.img_shape[1] / width, sample.img_shape[0] / height] * 2)
+    input_zoom = torch.tensor([input_size[0] / width, input_size[1] / height])
+
+    boxes = boxes * box_zoom
     size = torch.tensor([*image.shape[1::-1]] * 2)
     misses = bbox_cxcywh_to_xyxy(boxes[-1]).clamp(0, 1) * size - torch.from_numpy(box)
     query = int(misses.abs().sum(1).argmin())
 
     panel = mmcv.imrescale(image, (PANEL_SIDE, PANEL_SIDE), interpolation="area")
-    anchors = [references[0, 0, query].cpu() for references in headed["arguments"][1:]]
-    panels = {
-        "anchor, layer by layer" if anchors else "box, layer by layer": _steps(
-            panel, [*anchors, *boxes[:, query]]
-        )
-    }
+    anchors = [references[0, 0, query].cpu() for references in headed["args"][1:]]
+    anchors = [anchor * box_zoom[: len(anchor)] for anchor in anchors]
+    title = "anchor, layer by layer" if anchors else "box, layer by layer"
+    panels = {title: _steps(panel, [*anchors, *boxes[:, query]])}
     if deformable:
-        points, weights = (tensor[0, query].float().cpu() for tensor in looked["result"])
-        panels["sampled points"] = _points(panel, points.view(-1, 2), weights.flatten())
+        with model.in_precision(batch["inputs"]):
+            points, weights = _sampled_points(attention, looked["kwargs"], query)
+        panels["sampled points"] = _points(panel, points * input_zoom, weights)
     else:
-        queries, keys = (attention.split_heads(x[0].float()) for x in looked["arguments"][:2])
-        terms = {"attention": slice(None)}
-        if isinstance(attention, ConditionalCrossAttention) and not attention.add_position:
-            half = keys.shape[-1] // 2
-            terms = {"content": slice(half), "position": slice(half, None), "combined": slice(None)}
-        for name, channels in terms.items():
-            scores = (queries[query] * keys)[..., channels].sum(-1) / keys.shape[-1] ** 0.5
-            shares = scores.softmax(0).mean(1).view(coded["arguments"][0].shape[1:])
-            panels[name] = _glowing(panel, (shares / shares.max()).cpu().numpy())
+        queries, keys, _, padding = looked["args"][:4]
+        for name, shares in _attention_terms(attention, queries, keys, padding, query).items():
+            heat = (shares / shares.max()).view(coded["args"][0].shape[1:]).cpu().numpy()
+            panels[name] = _glowing(panel, cv2.resize(heat, input_size)[:height, :width])
     for title, picture in panels.items():
         draw_box(picture, box * panel.shape[0] / image.shape[0], WHITE)
         draw_tag(picture, title, 0, 0, WHITE)
@@ -79,20 +87,49 @@ def explain_frame(image: np.ndarray, frame: DetDataSample) -> np.ndarray:
 
 
 @contextmanager
-def _recorded(module: Any, name: str) -> Iterator[dict[str, Any]]:
-    """The positional arguments and the result of the last call of a module's method."""
-    method = getattr(module, name)
+def _recorded(module: nn.Module) -> Iterator[dict[str, Any]]:
+    """The `args` and `kwargs` of this thread's last call of `module`."""
+    thread = threading.get_ident()
     call: dict[str, Any] = {}
 
-    def record(*arguments: Any, **keywords: Any) -> Any:
-        call.update(arguments=arguments, result=method(*arguments, **keywords))
-        return call["result"]
+    # Another thread may get here just as the hook is removed, and then passes no `kwargs`.
+    def record(_: nn.Module, args: tuple, kwargs: dict | None = None) -> None:
+        if threading.get_ident() == thread:
+            call.update(args=args, kwargs=kwargs)
 
-    setattr(module, name, record)
-    try:
+    with _ADDING_HOOK:
+        hook = module.register_forward_pre_hook(record, with_kwargs=True)
+    with hook:
         yield call
-    finally:
-        delattr(module, name)
+
+
+def _sampled_points(
+    attention: MultiScaleDeformableAttention, inputs: dict[str, Any], query: int
+) -> tuple[Tensor, Tensor]:
+    """Where a query sampled, [N, 2], and each sample's weight."""
+    placed = inputs["query"] + inputs["query_pos"]
+    sizes = as_sizes(inputs["spatial_shapes"])
+    located = attention.locate(placed, inputs["reference_points"], sizes)
+    points, weights = (tensor[0, query].float().cpu() for tensor in located)
+    return points.view(-1, 2), weights.flatten()
+
+
+def _attention_terms(
+    attention: Any, queries: Tensor, keys: Tensor, padding: Tensor | None, query: int
+) -> dict[str, Tensor]:
+    """A query's attention to each token, averaged over the heads, by each term of its score."""
+    queries, keys = (attention.split_heads(x[0].float()) for x in (queries, keys))
+    terms = {"attention": slice(None)}
+    if isinstance(attention, ConditionalCrossAttention) and not attention.add_position:
+        half = keys.shape[-1] // 2
+        terms = {"content": slice(half), "position": slice(half, None), "combined": slice(None)}
+    shares = {}
+    for name, channels in terms.items():
+        scores = (queries[query] * keys)[..., channels].sum(-1) / keys.shape[-1] ** 0.5
+        if padding is not None:
+            scores[padding[0]] = -torch.inf
+        shares[name] = scores.softmax(0).mean(1)
+    return shares
 
 
 def _steps(panel: np.ndarray, anchors: list[Tensor]) -> np.ndarray:

@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from dab_mm.visualization.boxes import as_pixels, colour_of, draw_box, line_width
+from dab_mm.visualization.lettering import class_caption
 
 TRAIL_FRAMES = 30
 
@@ -27,6 +28,8 @@ class TrackPainter:
         for box, id, label in zip(boxes, ids.tolist(), labels, strict=True):
             trail = np.array([earlier[id] for earlier in self._feet if id in earlier], np.int32)
             cv2.polylines(picture, [trail], False, colour_of(id), line_width(picture), cv2.LINE_AA)
-            text = f"{self.classes[label]} {id}" if len(self.classes) > 1 else str(id)
+            text = str(id)
+            if len(self.classes) > 1:
+                text = f"{class_caption(self.classes[label], label)} {id}"
             draw_box(picture, box, colour_of(id), text)
         return picture
