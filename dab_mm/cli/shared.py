@@ -39,7 +39,7 @@ def model_settings(options: Namespace) -> dict[str, Any]:
 
 def finish(summary: str, written: Sequence[Path], faults: Sequence[BaseException]) -> None:
     """Say what was written and what went wrong, and exit with an error if anything did."""
-    print(f"{summary}\nWrote {' and '.join(map(str, written)) or 'nothing'}")
+    print(f"{summary}\nWrote {', '.join(map(str, written)) or 'nothing'}")
     for fault in faults:
         print(f"dab-mm: {str(fault) or 'interrupted'}", file=sys.stderr)
     if faults:

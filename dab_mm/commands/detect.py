@@ -17,8 +17,9 @@ from dab_mm.commands.evaluate import DETECTIONS_FILE
 from dab_mm.commands.inputs import Inputs, find_inputs
 from dab_mm.commands.report import Report, fault_of, renamed_line, skipped_line
 from dab_mm.data.coco_writer import coco_writer
+from dab_mm.data.image_formats import format_by_name
 from dab_mm.data.images import picture_name
-from dab_mm.data.media import kind_of, open_media
+from dab_mm.data.media import open_media
 from dab_mm.outputs import Outputs, numbered
 from dab_mm.visualization.hook import EXPLANATIONS
 
@@ -76,8 +77,7 @@ def detect(
             finally:
                 drawings.finish_videos()
 
-        are_pictures = all(kind_of(inputs.root / file) == "picture" for file in inputs.files)
-        total = len(inputs.files) if are_pictures else None
+        total = len(inputs.files) if all(map(format_by_name, inputs.files)) else None
         results = tqdm(_results(detector, inputs, faults), total=total, unit="image", disable=None)
         try:
             with behind(write) as write_later:

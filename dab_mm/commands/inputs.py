@@ -30,8 +30,9 @@ def find_inputs(given: Sequence[Path]) -> Inputs:
             raise InputError(f"{path}: no such file or folder")
         if path.is_dir():
             search = _Search(path)
-            files += sorted(search.files(), key=natural_order)
-            skipped |= search.skipped
+            found = sorted(search.files(), key=natural_order)
+            files += found
+            skipped |= search.skipped if found or search.skipped else {path: "empty folder"}
         else:
             files.append(path)
     unique = dict.fromkeys(files)
@@ -93,7 +94,7 @@ class _Search:
             if self._is_ours(path.resolve()):
                 return "written by dab-mm"
             return None if kind_of(path) else "neither picture nor video"
-        except (OSError, RuntimeError):  # such as a link that leads to itself
+        except Exception:  # no one file ends the search
             return "unreadable"
 
     def _is_ours(self, file: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Writing detections as a COCO file, in memory that doesn't grow with their number."""
+"""Writing detections as a COCO file, with none of them kept in memory."""
 
 import json
 from collections.abc import Iterator, Mapping
