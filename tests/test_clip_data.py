@@ -85,6 +85,7 @@ def test_text_as_people_save_it(text, tmp_path):
         ("1,1,2,3,4,5,1,#VALUE!,1\n", "line 1 holds a spreadsheet's error"),
         ("1 1 2 3 4 5 #DIV/0!\n", "line 1 holds a spreadsheet's error"),
         ("1,1,0.2,0.3,0.1,0.5\n", "shares of the picture"),
+        ("1;1;2,5;3;4;5\n2;1;1.210;3;4;5\n", "a point in line 2 and a comma in line 1"),
         (CLEAN + CLEAN, "id 0 in frame 1"),
         (CLEAN + "9,1,2,3,4,5,1,1,1\n", "no image for frame 9"),
         (CLEAN + "2000000000,1,2,3,4,5,1,1,1\n", "frames run from 0 to 100,000,000"),

@@ -210,6 +210,7 @@ def test_unused_parent_category_is_no_class(parent, tmp_path):
         (lambda file: file["images"][0].update(width="n/a"), "width or height: 1"),
         (lambda file: file["annotations"][0].update(bbox=[1, 2]), "not a COCO annotation file"),
         (lambda file: file["annotations"][0].update(image_id=8), "images that it doesn't list: 8"),
+        (lambda file: file["categories"][0].update(name=None), "categories without a name: 1"),
         (lambda file: file["categories"].pop(), "categories that it doesn't list: 2"),
         (lambda file: file["categories"][0].update(name="b"), "repeated class names: b"),
     ],

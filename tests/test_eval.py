@@ -197,6 +197,7 @@ def test_frames_from_zero_and_trackers_that_start_late(truth, results, missed, s
         ((tracks(frames=range(6, 11)), tracks()), "frames 1 to 10, but .* only frames 6 to 10"),
         ((tracks(), tracks(top=300), None, None, "other"), "of another sequence"),
         ((tracks((2, 1)), tracks((1, 3)), ["car", "person"]), "class numbers .* don't mean"),
+        ((tracks((1, 1, 1, 2)), tracks((1, 1, 1, 3)), ["person", "car", "bus"]), "don't mean"),
         ((tracks((1, 1)), tracks(), ["car"], {1: "person"}), "no class name in common"),
     ],
 )

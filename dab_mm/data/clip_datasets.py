@@ -67,7 +67,7 @@ class ClipDataset(BaseDataset, metaclass=ABCMeta):
 
     def _settle_classes(self) -> dict[str, int]:
         """Each class's label, by its common name."""
-        given = self._metainfo.get("classes") or ()
+        given: tuple[str, ...] = self._metainfo.get("classes") or ()
         if len(given) == 1 and all(clip.info.classes is Classes.ABSENT for clip in self.clips):
             log_once(f"{self._source}: has no classes, so every box is taken as {given[0]}")
             for clip in self.clips:

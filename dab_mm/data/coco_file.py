@@ -41,7 +41,8 @@ class CocoFile(COCO):
             raise
         except (AttributeError, TypeError, ValueError) as error:
             raise InputError(f"{path}: not a COCO annotation file: {error}") from error
-        vars(self).update({name: copy(index) for name, index in vars(parsed).items()})
+        for name, index in vars(parsed).items():
+            setattr(self, name, copy(index))
         self.path = path
         self.img_ann_map, self.cat_img_map = self.imgToAnns, self.catToImgs
 
@@ -158,6 +159,7 @@ def _faults(coco: COCO) -> list[str]:
         f"images with more than {MOST_BOXES_IN_A_FRAME} boxes": [
             key for key, boxes in coco.imgToAnns.items() if len(boxes) > MOST_BOXES_IN_A_FRAME
         ],
+        "categories without a name": [id for id, name in categories if name in (None, "")],
         "repeated image ids": _repeated([image["id"] for image in images]),
         "repeated class ids": _repeated([id for id, _ in categories]),
         "repeated class names": _repeated([coco.cats[id]["name"] for id in sorted(coco.cats)]),

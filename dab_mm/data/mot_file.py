@@ -135,6 +135,13 @@ def _read_table(path: Path) -> np.ndarray:
     if not lines:
         return np.zeros((0, 0))
     separator = next((mark for mark in ";\t," if mark in lines[0][1]), None)
+    if separator != ",":
+        point, comma = (next((n for n, line in lines if mark in line), None) for mark in ".,")
+        if point and comma:
+            raise InputError(
+                f"{path}: numbers have a point in line {point} and a comma in line {comma}. "
+                "Save them with one decimal mark, and no separator of thousands"
+            )
     current = lines[0]
 
     def rows() -> Iterator[str]:

@@ -58,8 +58,8 @@ def join_tracks(
     if not len(rows) or not len(objects):
         account.leave_out(TRUTH, len(objects), "in sequences without results: counted as missed")
         if len(rows) and results.classes is Classes.NAMED:
-            classes = match_classes(results.class_names, info.class_names)
-            return TrackedClip(info, truth, in_true_classes(results, classes, account))
+            by_name = match_classes(results.class_names, info.class_names)
+            return TrackedClip(info, truth, in_true_classes(results, by_name, account))
         return _without_classes(info, truth, rows) if len(rows) else TrackedClip(info, truth, rows)
 
     rows = _in_true_frames(rows, truth, account)
@@ -167,7 +167,7 @@ def _join_class_numbers(
     for shift in (0, 1, -1):
         classes = {n: n + shift for n in numbers if n + shift in info.class_names}
         is_possible = {0: True, 1: 0 in numbers, -1: 0 in info.class_names}[shift]
-        if classes and is_possible and joining.agreement(found, classes) >= LEAST_AGREEMENT:
+        if classes and is_possible and _is_borne_out(classes, found):
             if shift or info.classes is Classes.NAMED:
                 meanings = (f"{n} as {info.class_names[true]}" for n, true in classes.items())
                 account.note(f"The results don't name their classes. Read {some_of(meanings)}.")
@@ -183,6 +183,13 @@ def _join_class_numbers(
         f"({some_of(f'{n}: {name}' for n, name in info.class_names.items())}). "
         f'Name them beside it in NAME{CLASS_NAMES_ENDING}, as in {{"1": "car"}}'
     )
+
+
+def _is_borne_out(classes: Mapping[int, int], found: Counter) -> bool:
+    """A common class that agrees must not hide a rare one that never does."""
+    hit = {true for _, true in found}
+    rightly_hit = {true for ours, true in found if classes.get(ours) == true}
+    return hit == rightly_hit and joining.agreement(found, classes) >= LEAST_AGREEMENT
 
 
 def _without_classes(info: ClipInfo, truth: np.ndarray, rows: np.ndarray) -> TrackedClip:

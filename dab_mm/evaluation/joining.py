@@ -96,7 +96,7 @@ def best_overlaps(results: Boxes, truth: Boxes) -> tuple[np.ndarray, np.ndarray]
 def hits(results: Boxes, truth: Boxes) -> Counter[tuple[Any, Any]]:
     """How many results lie on a true box, by their class and that box's."""
     ious, nearest = best_overlaps(results, truth)
-    on_truth = np.flatnonzero(ious >= HIT_IOU)
+    on_truth = np.flatnonzero(ious >= HIT_IOU).tolist()
     return Counter((results.classes[n], truth.classes[nearest[n]]) for n in on_truth)
 
 
