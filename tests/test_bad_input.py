@@ -72,7 +72,9 @@ def test_all_faults_are_reported_together_before_training(shapes, tmp_path):
     assert "val.json has no class circle" in classes
 
 
-def test_a_workers_error_is_one_line(checkpoints, shapes, tmp_path):
+def test_a_workers_error_is_one_line(checkpoints, shapes, tmp_path, monkeypatch):
+    # As if the image was damaged after the check.
+    monkeypatch.setattr("dab_mm.data.coco_dataset.require_images", lambda *_: None)
     data = shutil.copytree(shapes, tmp_path / "data")
     os.truncate(data / "images/val_2.png", 500)
     small_config("dab_detr_r50").dump(tmp_path / "config.py")

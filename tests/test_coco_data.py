@@ -66,7 +66,8 @@ def scores(path, found="abc", image_id=1, **settings):
 def test_classes_match_by_name(tmp_path_factory, names, ids, id_type):
     contents = coco(dict(zip(names, map(id_type, ids), strict=False)), id_type(51))
     path = written(tmp_path_factory.mktemp("coco"), contents)
-    (folder := Path(path).parent).joinpath(contents["images"][0]["file_name"]).touch()
+    folder = Path(path).parent
+    Image.new("RGB", (100, 100)).save(folder / contents["images"][0]["file_name"])
     dataset = CocoDataset(
         ann_file=path, metainfo=dict(classes=tuple(BOXES)), data_prefix=dict(img=str(folder))
     )
@@ -155,6 +156,7 @@ def test_training_keeps_boxes_of_no_area_and_counts_what_it_drops(tmp_path, logg
 )
 def test_training_without_usable_boxes_is_refused(box, cause, tmp_path):
     contents = coco(dict(a=1))
+    contents["images"][0]["height"] = 80
     contents["annotations"][0]["bbox"] = box
     with pytest.raises(InputError, match=cause):
         training_set(tmp_path, contents)

@@ -128,7 +128,7 @@ class Detector:
 def _frames_of(source: str) -> Iterator[np.ndarray]:
     footage = open_footage(source)
     if footage.skipped:
-        message = f"{source}: files skipped, because they are not pictures: {footage.skipped}"
+        message = f"{source}: files skipped as hidden, or not pictures: {footage.skipped}"
         print_log(message, "current", WARNING)
     return (frame for _, frame in footage.frames)
 

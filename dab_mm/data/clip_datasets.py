@@ -13,7 +13,7 @@ from torch.utils.data import Sampler
 
 from dab_mm.data.clip import Classes, Clip, common_name
 from dab_mm.data.coco_clips import read_coco_clips, read_crowdhuman
-from dab_mm.data.images import require_images
+from dab_mm.data.image_check import require_images
 from dab_mm.data.mot_file import PERSON, corners, in_frame, new_rows
 from dab_mm.data.mot_sequences import numbered_classes, read_sequences
 from dab_mm.data.names import match_classes
@@ -49,7 +49,8 @@ class ClipDataset(BaseDataset, metaclass=ABCMeta):
 
     def load_data_list(self) -> list[dict]:
         self.clips = self.read_clips(Path(self.data_prefix["img_path"]))
-        require_images((path for clip in self.clips for path in clip.images), self._source)
+        images = ((path, clip.size) for clip in self.clips for path in clip.images)
+        require_images(images, self._source)
         self._labels = self._settle_classes()
         if self.half:
             log_once(f"{self._source}: using the {self.half} half of each clip")

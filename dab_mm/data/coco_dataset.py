@@ -8,7 +8,8 @@ from typing import Any
 from mmdet import datasets
 
 from dab_mm.data.coco_file import CocoFile
-from dab_mm.data.images import read_image, require_images, with_our_loader
+from dab_mm.data.image_check import require_images
+from dab_mm.data.images import read_image, with_our_loader
 from dab_mm.data.reading import log_counts
 from dab_mm.errors import InputError
 from dab_mm.registry import DATASETS
@@ -31,7 +32,8 @@ class CocoDataset(datasets.CocoDataset):
         if not items:
             raise InputError(f"{self.ann_file}: lists no images")
         if not self.backend_args:
-            require_images((item["img_path"] for item in items), self.ann_file)
+            images = ((item["img_path"], (item["width"], item["height"])) for item in items)
+            require_images(images, self.ann_file)
         return items
 
     def parse_data_info(self, raw_data_info: dict) -> dict:

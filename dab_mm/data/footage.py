@@ -9,7 +9,7 @@ import numpy as np
 
 from dab_mm.data import mot_sequences
 from dab_mm.data.images import images_in, read_image
-from dab_mm.data.media import open_media
+from dab_mm.data.media import Media, open_media
 from dab_mm.errors import InputError, some_of
 
 
@@ -28,8 +28,7 @@ def open_footage(source: str) -> Footage:
     path = Path(source)
     if path.is_file():
         media = open_media(path)
-        frames = ((number or 1, frame) for number, frame in media.frames)
-        return Footage(path.stem, frames, media.frame_rate, media.length)
+        return Footage(path.stem, _numbered_from(1, media), media.frame_rate, media.length)
     if path.is_dir():
         return _folder(path.absolute())
     if source.isdecimal():
@@ -40,27 +39,44 @@ def open_footage(source: str) -> Footage:
 def _folder(folder: Path) -> Footage:
     if mot_sequences.is_sequence(folder):
         clip = mot_sequences.read_sequence(folder)
-        images, numbers, frame_rate = list(map(Path, clip.images)), clip.frames, clip.frame_rate
+        images, frame_rate = list(map(Path, clip.images)), clip.frame_rate
+        frames = _read_images(images, clip.frames)
     elif images := images_in(folder):
-        numbers, frame_rate = range(1, len(images) + 1), None
+        frames, frame_rate = _read_images(images), None
     else:
         raise InputError(f"{folder}: holds no images, and is no MOTChallenge sequence")
     others = set(images[0].parent.iterdir()).difference(images)
     skipped = sum(path.is_file() for path in others)
-    frames = _read_images(numbers, images)
     return Footage(folder.name, frames, frame_rate, len(images), skipped=skipped)
 
 
-def _read_images(numbers: Sequence[int], images: list[Path]) -> Iterator[tuple[int, np.ndarray]]:
-    """Each good frame, and then an `InputError` that names the others."""
-    faults = []
-    for number, path in zip(numbers, images, strict=True):
+def _read_images(
+    images: list[Path], numbers: Sequence[int] | None = None
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Each good frame, and then an `InputError` that names the others.
+
+    Without `numbers`, frames are counted from 1, and each page of a file is a frame.
+    """
+    faults, first = [], 1
+    for index, path in enumerate(images):
+        num_pages = 1
         try:
-            yield number, read_image(path)
+            if numbers:
+                yield numbers[index], read_image(path)
+            else:
+                media = open_media(path)
+                num_pages = media.length or 1
+                yield from _numbered_from(first, media)
         except InputError as error:
             faults.append(error)
+        first += num_pages
     if faults:
         raise InputError(some_of(faults))
+
+
+def _numbered_from(first: int, media: Media) -> Iterator[tuple[int, np.ndarray]]:
+    for number, frame in media.frames:
+        yield first + (number or 1) - 1, frame
 
 
 def _camera(number: int) -> Footage:

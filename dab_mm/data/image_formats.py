@@ -1,6 +1,7 @@
 """Which files are pictures, and opening them with Pillow without changing its global settings."""
 
 import io
+import math
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,8 +14,10 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 from dab_mm.errors import InputError
 
 _JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+_JPEG_METADATA_MARKERS = (*range(0xFFE0, 0xFFF0), 0xFFFE)
+_JPEG_USED_SEGMENTS = {0xFFE0: 16, 0xFFE1: 16, 0xFFEE: 14}  # JFIF, EXIF, Adobe: their least lengths
 _PNG_START = b"\x89PNG\r\n\x1a\n"
-_PNG_UNUSED_CHUNKS = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
+_PNG_USED_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"acTL", b"fcTL", b"IDAT", b"fdAT", b"IEND")
 _TIFF_SUBFILE_TYPE = 254
 
 
@@ -109,19 +112,35 @@ def _open_bytes(path: Path) -> BinaryIO:
     with path.open("rb") as file:
         start = file.peek(len(_PNG_START))
         if start.startswith(_JPEG_START):
-            return _EndedJpeg(file.read())
+            return _EndedJpeg(_without_unused_segments(file.read()))
         if start.startswith(_PNG_START):
             return _without_unused_chunks(file.read())
     return path.open("rb")
 
 
+def _without_unused_segments(jpeg: bytes) -> bytes:
+    """Pillow refuses a JPEG with malformed metadata. Without its index of previews and depth
+    maps, a phone's photo is also one picture to Pillow, and not several.
+    """
+    kept, start = [jpeg[:2]], 2
+    while start + 4 <= len(jpeg):
+        marker, length = struct.unpack_from(">HH", jpeg, start)
+        if marker not in _JPEG_METADATA_MARKERS:
+            break
+        end = start + length + 2
+        if length >= _JPEG_USED_SEGMENTS.get(marker, math.inf):
+            kept.append(jpeg[start:end])
+        start = end
+    return b"".join([*kept, jpeg[start:]])
+
+
 def _without_unused_chunks(png: bytes) -> io.BytesIO:
-    """Pillow refuses a PNG whose text or colour profile is large or malformed."""
+    """Pillow refuses a PNG whose text, colour profile or other metadata is large or malformed."""
     kept, start = [_PNG_START], len(_PNG_START)
     while start + 8 <= len(png):
         length, kind = struct.unpack_from(">I4s", png, start)
         end = start + length + 12  # with the length, the kind and the checksum
-        if kind not in _PNG_UNUSED_CHUNKS:
+        if kind in _PNG_USED_CHUNKS:
             kept.append(png[start:end])
         start = end
     return io.BytesIO(b"".join(kept))

@@ -1,7 +1,7 @@
 """Reading images: the one way for training, testing, the commands and the Python API."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
 from logging import WARNING
@@ -23,7 +23,7 @@ ImageSource = str | Path | np.ndarray | Image.Image
 
 _DIMMEST_16_BIT_PEAK = 64  # of 255: data of 14 bits or fewer stays below
 _JPEG_FILLER = (127, 128)  # the grey that stands for missing data
-_SINGLE_PICTURE_FORMATS = ("MPO", "PSD")  # their other frames are previews, depth maps or layers
+_SINGLE_PICTURE_FORMATS = ("MPO", "PSD")  # their other frames are previews or layers
 _WRITTEN_FORMATS = ("BMP", "JPEG", "PNG", "TIFF", "WEBP")
 _EXIF_TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -65,8 +65,8 @@ def as_bgr(source: ImageSource) -> np.ndarray:
 def read_image(path: str | Path, labelled_size: tuple[int, int] | None = None) -> np.ndarray:
     """BGR, turned as its EXIF data says, unless only the stored pixels have the `labelled_size`."""
     pixels, is_cut_short = decode_image(path, labelled_size)
-    if is_cut_short:
-        report_cut_short(path)
+    if is_cut_short:  # the logger shows a warning only once
+        print_log(f"{path}: the file is cut short. Any missing part is grey", "current", WARNING)
     return pixels
 
 
@@ -96,14 +96,10 @@ def decode_image(
     raise InputError(f"{path}: its size is {upright_size}, but it is labelled as {labelled_size}")
 
 
-def report_cut_short(path: str | Path) -> None:
-    """The logger shows a warning only once."""
-    print_log(f"{path}: the file is cut short. Any missing part is grey", "current", WARNING)
-
-
 def list_pages(path: Path) -> tuple[list[int], float | None]:
     """The indices of a TIFF's pages or an animation's frames, and an animation's frame rate."""
-    pages, milliseconds = [], 0.0
+    pages: list[int] = []
+    milliseconds = 0.0
     with open_image(path) as image:
         if image.format in _SINGLE_PICTURE_FORMATS or not getattr(image, "is_animated", False):
             return [0], None
@@ -162,11 +158,6 @@ def _pixels(image: Image.Image, name: object, deep: bool = False) -> np.ndarray:
             "Scale it to 8 bits"
         )
     return cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR)
-
-
-def require_images(paths: Iterable[str], source: object) -> None:
-    if missing := [path for path in paths if not Path(path).is_file()]:
-        raise InputError(f"{source} lists images that don't exist: {some_of(missing)}")
 
 
 def picture_name(name: str) -> str:

@@ -25,8 +25,8 @@ _HIGHEST_TRUSTED_RATE = 240  # a higher one may be the rate of the file's clock
 _PACKETS_TO_MEASURE = 1000
 
 
-class _NoVideoError(InputError):
-    """The file is sound, but holds something else."""
+class _OtherMediaError(InputError):
+    """The file is not damaged, but holds only audio or a picture."""
 
 
 def is_video(path: Path) -> bool:
@@ -34,9 +34,10 @@ def is_video(path: Path) -> bool:
     if not path.is_file():  # a broken link is a fault; a folder or a pipe is none
         return is_named_as_video(path) and not path.exists()
     try:
-        with _opened(path):
-            return True
-    except _NoVideoError:
+        with _opened(path) as stream:
+            # FFmpeg takes some binary files for raw video, in which it then finds no picture.
+            return stream.codec_context.width > 0 or is_named_as_video(path)
+    except _OtherMediaError:
         return False
     except InputError:
         return is_named_as_video(path)
@@ -71,17 +72,24 @@ def _opened(path: Path) -> Iterator[Any]:
             os.fdopen(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb") as data,
             av.open(data, "r", container_options=options, **LENIENT_METADATA) as file,
         ):
-            cover_art = av.stream.Disposition.attached_pic
-            streams = [s for s in file.streams.video if not s.disposition & cover_art]
-            # Motion JPEG is opened as a run of pictures.
-            is_still = file.format.name.endswith("_pipe") and file.format.name != "jpeg_pipe"
-            if is_still or not streams or is_heif(path):
-                raise _NoVideoError(f"{path}: holds no video, and no picture of a known format")
-            if streams[0].codec_context is None:
-                raise InputError(f"{path}: not a readable video: its codec is unknown")
-            yield streams[0]
+            yield _video_stream(file, path)
     except (av.FFmpegError, OSError) as error:
         raise InputError(f"{path}: not a readable video: {error.strerror}") from error
+
+
+def _video_stream(file: Any, path: Path) -> Any:
+    cover_art = av.stream.Disposition.attached_pic
+    streams = [stream for stream in file.streams.video if not stream.disposition & cover_art]
+    # Motion JPEG is opened as a run of pictures, so it is the exception.
+    is_still = file.format.name.endswith("_pipe") and file.format.name != "jpeg_pipe"
+    has_audio = any(getattr(s.codec_context, "sample_rate", 0) for s in file.streams.audio)
+    if is_still or is_heif(path) or (has_audio and not streams):
+        raise _OtherMediaError(f"{path}: holds no video, and no picture of a known format")
+    if not streams or file.format.name == "cdg":  # FFmpeg takes zeros for karaoke graphics
+        raise InputError(f"{path}: not a readable video: it holds no frames")
+    if streams[0].codec_context is None:
+        raise InputError(f"{path}: not a readable video: its codec is unknown")
+    return streams[0]
 
 
 def rate_and_length(path: Path) -> tuple[float | None, int | None]:

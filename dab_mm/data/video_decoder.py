@@ -8,6 +8,7 @@ import av
 
 from dab_mm.errors import some_of
 
+_LONGEST_LOSS_SECONDS = 60  # a longer gap is a jump of the clock
 _SLACK_SECONDS = 0.2  # a container's duration may include padding that no packet accounts for
 
 
@@ -21,6 +22,9 @@ class VideoDecoder:
         self._lost: list[int] = []  # the numbers of the frames that could not be decoded
         self._num_frames = self._num_packets = 0
         self._video_end = self._file_end = 0.0  # in seconds, of the packets so far
+        self._frame_time = 1 / float(stream.average_rate or stream.guessed_rate or 1)
+        self._is_steady = True  # whether the frames before any damage came at that pace
+        self._due = None if stream.start_time is None else stream.start_time * stream.time_base
 
     def packets(self) -> Iterator[Any]:
         """The stream's packets, as far as the file can be read."""
@@ -29,7 +33,7 @@ class VideoDecoder:
                 if not packet.size:
                     continue
                 start = packet.pts if packet.pts is not None else packet.dts or 0
-                end = float((start + (packet.duration or 0)) * packet.time_base)
+                end = float((start + (packet.duration or 1)) * packet.time_base)
                 self._file_end = max(self._file_end, end)
                 if packet.stream.index == self._stream.index:
                     self._video_end = max(self._video_end, end)
@@ -52,9 +56,11 @@ class VideoDecoder:
                     heapq.heappush(failed, packet.pts or packet.dts or 0)
             for frame in frames:
                 self._is_damaged |= frame.is_corrupt
+                num_failed = 0
                 while failed and (frame.pts is None or failed[0] <= frame.pts):
-                    if heapq.heappop(failed) != frame.pts:
-                        self._lost.append(self._next_number())
+                    num_failed += heapq.heappop(failed) != frame.pts
+                num_lost = max(num_failed, self._num_missing_before(frame))
+                self._lost += [self._next_number() for _ in range(num_lost)]
                 yield self._next_number(), frame
         self._lost += [self._next_number() for _ in failed]
 
@@ -79,6 +85,20 @@ class VideoDecoder:
             yield packet
         yield None
 
+    def _num_missing_before(self, frame: Any) -> int:
+        """Damage also takes frames without an error. At a steady rate, the gap tells how many."""
+        if frame.pts is None:
+            return 0
+        time = frame.pts * self._stream.time_base
+        delay = 0 if self._due is None else time - self._due
+        self._due = time + self._frame_time
+        is_on_time = abs(delay) < self._frame_time / 4
+        if delay < 0 or not self._is_damaged:
+            self._is_steady &= is_on_time
+        if self._is_steady and delay < _LONGEST_LOSS_SECONDS:
+            return round(delay / self._frame_time)
+        return 0
+
     def _next_number(self) -> int:
         self._num_frames += 1
         return self._num_frames
@@ -88,12 +108,11 @@ class VideoDecoder:
         stream, file = self._stream, self._stream.container
         if file.format.flags & av.format.Flags.no_timestamps.value:
             return False  # a raw stream has no header, and its duration is a guess
-        frame_time = 1 / float(stream.average_rate or stream.guessed_rate or 1)
         if not stream.frames:
             duration = (file.duration or 0) / av.time_base
-            return self._file_end < duration - frame_time - _SLACK_SECONDS
+            return self._file_end < duration - self._frame_time - _SLACK_SECONDS
         # A sound file may count frames that it doesn't show, so the time must fall short too.
         # An AVI counts in ticks, and FFmpeg fits its duration to what is left of the file.
         ticks = stream.frames if file.format.name == "avi" else stream.duration or 0
-        ends_early = self._video_end < ticks * stream.time_base - frame_time / 2
+        ends_early = self._video_end < ticks * stream.time_base - self._frame_time / 2
         return self._num_packets < stream.frames and ends_early
