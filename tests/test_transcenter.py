@@ -281,3 +281,13 @@ def test_adaptive_clipping_by_filter_column_and_vector():
     assert_close(weights[0].grad[:, 0, 0, 0], torch.tensor([0.25, 0.5]))
     assert_close(weights[1].grad[0], torch.tensor([0.25, 0.5]))
     assert weights[2].grad.norm() == pytest.approx(1e-5)
+
+
+def test_objects_past_the_limit_are_reported_once(monkeypatch):
+    logged = []
+    monkeypatch.setattr("dab_mm.tracking.transcenter.print_log", lambda *line: logged.append(line))
+    model, samples = small_model(train_cfg=dict(max_objects=1)), pairs()
+    inputs = torch.randn(len(samples), 2, 3, *SIZE)
+    for _ in range(2):
+        model(inputs, samples, mode="loss")
+    assert len(logged) == 1 and "only the first 1 of any frame" in logged[0][0]

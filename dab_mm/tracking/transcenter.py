@@ -1,11 +1,13 @@
 """TransCenter (Xu et al., arXiv 2103.15145): objects as centres, tracked by their displacement."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from mmdet.models.mot import BaseMOTModel
 from mmdet.structures import DetDataSample, TrackDataSample
+from mmengine.logging import print_log
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
@@ -79,6 +81,7 @@ class TransCenter(Network, BaseMOTModel):
         )
         self.tracker = build_part(tracker, type="TransCenterTracker")
         xavier_matrices(self.encoder, self.detection_queries, self.tracking_queries, self.decoder)
+        self._crowd_reported = False
         self._clock = ClipClock()
         self._past: _Past | None = None
 
@@ -130,8 +133,19 @@ class TransCenter(Network, BaseMOTModel):
                 previous_heatmap = torch.zeros_like(detection[:, :1])
             return self.bbox_head(Features(detection, tracking, previous_heatmap))
 
+    def _report_crowd(self, count: int) -> None:
+        limit = self.train_cfg["max_objects"]
+        if count > limit and not self._crowd_reported:
+            self._crowd_reported = True
+            message = (
+                f"A frame has {count} objects, and only the first {limit} of any frame are "
+                "trained on. Raise model.train_cfg.max_objects to train on all."
+            )
+            print_log(message, "current", logging.WARNING)
+
     def loss(self, inputs: Tensor, data_samples: list[TrackDataSample]) -> dict[str, Tensor]:
         self.accept_loaded_weights()
+        self._report_crowd(max(len(pair[0].gt_instances) for pair in data_samples))
         with self.in_precision(inputs):
             maps = self._dense_features(inputs, _paddings(inputs, data_samples), slice(None))
             targets = make_targets(
