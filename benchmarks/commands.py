@@ -9,8 +9,8 @@ batches, ready in memory.
 import sys
 import time
 from tempfile import TemporaryDirectory
-from unittest.mock import patch
 
+import pytest
 import torch
 
 from dab_mm.apis.predictor import Predictor
@@ -26,7 +26,8 @@ if __name__ == "__main__":
         calls.append(arguments)
         return predict(*arguments)
 
-    with TemporaryDirectory() as out, patch.object(Predictor, "predict", recorded):
+    with TemporaryDirectory() as out, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Predictor, "predict", recorded)
         main([*sys.argv[1:], "--out", out])
         command = time.perf_counter() - starts[WARM_UP_STEPS]
 

@@ -23,8 +23,8 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from dab_mm import load_model
-from dab_mm.apis.config_edits import dicts_in
 from dab_mm.config_files import read_config
+from dab_mm.data.config_parts import dicts_in
 from dab_mm.layers.tokens import padding_mask
 
 DAB, DEFORMABLE = "DAB-DETR", "DAB-Deformable-DETR"

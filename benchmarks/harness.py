@@ -13,10 +13,9 @@ import timeit
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
-from unittest.mock import MagicMock, patch
 
 import dab_mm  # noqa: F401
 
@@ -85,14 +84,20 @@ def _peak_megabytes() -> int:
     return max(resource.getrusage(whose).ru_maxrss for whose in (0, -1)) // 1024  # with children
 
 
+class _NoModules(nullcontext):
+    """In place of the counter's tracker of modules, which fails on views of parameters."""
+
+    parents = frozenset({"Global"})
+
+
 def _operations() -> int:
     """In the next step's matrix products and convolutions, each done the plain way."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
     work, counter = next(_steps[0]), FlopCounterMode(display=False)
-    counter.mod_tracker = MagicMock(parents={"Global"})  # it fails on views of parameters
-    with patch("dab_mm.ops.fast_path._FAST_DTYPES", ()), sdpa_kernel(SDPBackend.MATH), counter:
+    counter.mod_tracker = _NoModules()
+    with torch.backends.mkldnn.flags(enabled=False), sdpa_kernel(SDPBackend.MATH), counter:
         work()
     return counter.get_total_flops()
 

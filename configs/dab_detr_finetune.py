@@ -1,7 +1,8 @@
 # A small DAB-Deformable-DETR that learns a few hundred images in minutes, on a CPU too.
 _base_ = "dab_deformable_detr_r50.py"
 
-# With --data, the image size, the batch and the steps below give way to ones that suit the data.
+# With --data, the image size, the batch and the steps below give way to ones that suit the data,
+# unless you set them.
 plan_for_data = True
 
 width = 128

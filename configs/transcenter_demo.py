@@ -40,4 +40,5 @@ default_hooks = dict(
     logger=dict(interval=100),
     checkpoint=dict(interval=-1, max_keep_ckpts=-1, filename_tmpl="model.pth"),
 )
+custom_hooks = []
 randomness = dict(seed=0)

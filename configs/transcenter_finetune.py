@@ -48,4 +48,5 @@ default_hooks = dict(
     logger=dict(log_metric_by_epoch=False),
     checkpoint=dict(by_epoch=False, interval=250, max_keep_ckpts=2),
 )
+custom_hooks = [dict(type="dab_mm.BestCheckpointHook", metric="motchallenge-metric/HOTA")]
 log_processor = dict(by_epoch=False)

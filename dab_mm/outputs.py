@@ -7,6 +7,7 @@ has edited is the user's. Without the record, every file is.
 
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
@@ -81,7 +82,7 @@ class Outputs:
         """A draft to write to. If the block ends without an error, it becomes the file, whole."""
         self.claim(name)
         path = self.folder / name
-        with _naming(path), _drafts_in(path.parent) as drafts:
+        with _naming(path), _drafts_in(path.parent, self._origin) as drafts:
             yield drafts / path.name
             self.place(drafts / path.name, name)
 
@@ -89,7 +90,7 @@ class Outputs:
     def drafting(self) -> Iterator[Path]:
         """A hidden folder for drafts. Those that the block doesn't `place` are deleted."""
         self.claim()
-        with _naming(self.folder), _drafts_in(self.folder) as drafts:
+        with _naming(self.folder), _drafts_in(self.folder, self._origin) as drafts:
             yield drafts
 
     def place(self, draft: Path, name: str) -> None:
@@ -120,6 +121,11 @@ class Outputs:
             with suppress(OSError):  # at the first that holds something
                 for parent in Path(file).parents[:-1]:
                     (self.folder / parent).rmdir()
+
+    def remove_drafts(self, folder: Path) -> None:
+        """Delete what a killed run on these inputs left in `folder`. No such run may be alive."""
+        for drafts in folder.glob(f"{DRAFT_PREFIX}{self._origin}*"):
+            shutil.rmtree(drafts)
 
     def _origin_of(self, name: str) -> str | None:
         path = self.folder / name
@@ -237,9 +243,9 @@ def _require_writable(folder: Path) -> None:
 
 
 @contextmanager
-def _drafts_in(folder: Path) -> Iterator[Path]:
+def _drafts_in(folder: Path, origin: str = "") -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=DRAFT_PREFIX, dir=folder) as drafts:
+    with TemporaryDirectory(prefix=DRAFT_PREFIX + origin, dir=folder) as drafts:
         yield Path(drafts)
 
 

@@ -29,12 +29,13 @@ METRICS = _child(mmengine.registry.METRICS, "evaluation.coco_metric", "evaluatio
 OPTIMIZERS = _child(mmengine.registry.OPTIMIZERS, "tracking.optimizer")
 HOOKS = _child(
     mmengine.registry.HOOKS,
-    "checkpoints.hook",
     "training.best",
     "training.saving",
     "training.steadiness",
+    "training.weights_hook",
     "visualization.hook",
 )
+RUNNERS = _child(mmengine.registry.RUNNERS, "training.runner")
 WEIGHT_INITIALIZERS = _child(mmengine.registry.WEIGHT_INITIALIZERS, "checkpoints.backbone")
 
 

@@ -1,6 +1,5 @@
+import gc
 from functools import cache
-from itertools import count
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -23,23 +22,16 @@ def seeded_mmdet_scope():
 @pytest.fixture(scope="session", autouse=True)
 def unformatted_configs():
     """Laying out a config's text takes most of the time of a small run."""
-    with patch("mmengine.config.config.FormatCode", lambda text, **style: (text, False)):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mmengine.config.config.FormatCode", lambda text, **style: (text, False))
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
-def a_name_for_each_run():
-    """Runners that start in the same second would share their logger, scores and visualizer."""
-    from mmengine.runner import Runner
-
-    numbers, build = count(), Runner.build_logger
-
-    def build_logger(runner, **settings):
-        runner._experiment_name += f"_{next(numbers)}"
-        return build(runner, **settings)
-
-    with patch.object(Runner, "build_logger", build_logger):
-        yield
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Each data set collects garbage, which would search all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

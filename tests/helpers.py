@@ -1,7 +1,11 @@
 """Small models and batches."""
 
+import re
+import runpy
+import sys
 from importlib import import_module
 from importlib.machinery import EXTENSION_SUFFIXES
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -12,10 +16,11 @@ from mmengine import Config
 from mmengine.hub import get_config
 from mmengine.structures import InstanceData
 from PIL import Image
+from released.make import DETECTOR, TRACKER
 
-from dab_mm.apis.config_edits import set_short_side
 from dab_mm.compat import import_trackeval
 from dab_mm.config_files import read_config
+from dab_mm.data.config_parts import STAGES, change_sizes, inference_size, with_short_side
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -45,6 +50,11 @@ def shrunk(cfg: Config, **settings) -> Config:
     cfg.model.backbone.update(base_channels=8, init_cfg=None)
     cfg.merge_from_dict({f"model.{path}": value for path, value in settings.items()})
     return cfg
+
+
+def set_short_side(cfg, short_side):
+    size, loaders = inference_size(cfg), [cfg.get(f"{stage}_dataloader") for stage in STAGES]
+    change_sizes(loaders, size, with_short_side(size, short_side))
 
 
 def small_config(name):
@@ -149,3 +159,26 @@ def trackeval_scores(truth, results, lengths):
     found = found["COMBINED_SEQ"]["pedestrian"]
     hota = found["HOTA"]["HOTA"].mean()
     return dict(HOTA=hota, MOTA=found["CLEAR"]["MOTA"], IDF1=found["Identity"]["IDF1"])
+
+
+def run_script(path, *arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", list(map(str, (path, *arguments))))
+        runpy.run_path(str(path), run_name="__main__")
+
+
+def run_stock_tool(name, *arguments):
+    run_script(files("mmdet") / f".mim/tools/{name}.py", *arguments)
+
+
+def fine_tuning(recipe, data, work_dir, *words):
+    """The command that trains a tiny form of a recipe. `words` are flags, or KEY=VALUE settings."""
+    flags = [str(word) for word in words if not re.match(r"[\w.]+=", str(word))]
+    options = [*(DETECTOR if "detr" in recipe else TRACKER), "log_level=WARNING"]
+    options += [word for word in map(str, words) if word not in flags]
+    where = ["--data", str(data), "--work-dir", str(work_dir), "--short-side=48"]
+    return ["train", recipe, *where, *flags, "--cfg-options", *options]
+
+
+def saved(path):
+    return torch.load(path, weights_only=True)

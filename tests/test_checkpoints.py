@@ -58,7 +58,7 @@ def test_converted_file_opens_in_stock_loaders(tmp_path):
     stock = save_stock(tmp_path / "stock.pth")
     out = tmp_path / "new folder/ours.pth"
     main(["convert", str(tmp_path / "stock.pth"), str(out)])
-    assert list(out.parent.iterdir()) == [out]
+    assert list(out.parent.glob("[!.]*")) == [out]
     assert_same_outputs(load_model(out), stock)
 
     meta = torch.load(out, weights_only=True)["meta"]

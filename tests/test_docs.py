@@ -34,7 +34,7 @@ def brief_runs(checkpoints, monkeypatch):
         return cfg
 
     monkeypatch.setattr("dab_mm.config_files.read_config", brief)
-    monkeypatch.setattr("dab_mm.apis.finetune.CPU_STEPS", 4)
+    monkeypatch.setattr("dab_mm.training.plan.CPU_STEPS", 4)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_examples_run(page, checkpoints, shapes, moving_shapes, request, tmp_pat
     names |= dict(FOOTAGE=frames, VIDEO=frames, FRAMES=images_in(frames), checkpoint=checkpoint)
     names |= dict(COCO_FOLDER=shapes, MOT_FOLDER=moving_shapes, person="circle")
     names["DIR"] = moving_shapes if "tracking" in page else shapes
-    text = (ROOT / f"{page}.md").read_text().replace("\\\n", "").replace("iter_1000", "iter_2")
+    text = (ROOT / f"{page}.md").read_text().replace("\\\n", "")
     text = re.sub(r'hf://[^\s"]+|work_dirs/demo/model\.pth', checkpoint, text)
     text = re.sub(r"work_dirs/\S+\.png|photo\.jpg", image, text)
     if re.search(r"train(\.py)? \S+ --data", text):

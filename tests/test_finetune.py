@@ -3,17 +3,16 @@
 import json
 import math
 import shutil
-from unittest.mock import patch
 
 import pytest
 import torch
 from mmdet.registry import TRANSFORMS
 
 from dab_mm import load_model
-from dab_mm.apis import finetune
-from dab_mm.apis.data_edits import use_data_folder
 from dab_mm.cli import main
 from dab_mm.config_files import read_config
+from dab_mm.training import plan
+from dab_mm.training.config import Options, final_config
 
 TINY = [
     *("model.backbone.base_channels=4", "model.backbone.init_cfg=None"),
@@ -28,24 +27,23 @@ def planned(folder, count, size, object_side):
     (folder / "annotations").mkdir(exist_ok=True)
     for split in ("train", "val"):
         (folder / f"annotations/{split}.json").write_text(json.dumps(coco))
-    use_data_folder(cfg := read_config("dab_detr_finetune"), folder)
-    finetune.plan(cfg)
+    cfg = final_config(read_config("dab_detr_finetune"), Options(data=folder))
     scale = cfg.train_dataloader.dataset.pipeline[0].transforms[-1].scale
     assert cfg.test_dataloader.dataset.pipeline[1].scale == scale
     return scale, cfg.train_dataloader.batch_size, cfg.train_cfg.max_iters
 
 
 def test_the_plan_suits_the_objects_the_images_and_the_device(tmp_path, monkeypatch):
-    monkeypatch.setattr(finetune, "get_device", lambda: "cpu")
+    monkeypatch.setattr(plan, "get_device", lambda: "cpu")
     scale, _, steps = planned(tmp_path, 300, (4000, 3000), 900)
-    assert (scale, steps) == ((320, 240), finetune.CPU_STEPS)
+    assert (scale, steps) == ((320, 240), plan.CPU_STEPS)
     assert planned(tmp_path, 1000, (4000, 3000), 900)[2] == 2 * steps
     assert planned(tmp_path, 3, (4000, 3000), 900)[2] == 300
     finer, _, fewer_steps = planned(tmp_path, 300, (1080, 1920), 20)
     assert finer[0] / finer[1] == pytest.approx(16 / 9, rel=0.01)
     assert math.prod(finer) > math.prod(scale) and fewer_steps < steps
 
-    monkeypatch.setattr(finetune, "get_device", lambda: "cuda")
+    monkeypatch.setattr(plan, "get_device", lambda: "cuda")
     assert planned(tmp_path, 300, (640, 480), 5) == ((640, 480), 8, 1876)
 
 
@@ -61,8 +59,11 @@ def test_a_run_keeps_its_best_and_reports_also_after_resuming(
     scores, weights = iter([0.2, 0.5, 0.3, 0.4]), []
 
     def validate(loop):
+        loop.runner.call_hook("before_val")
+        loop.runner.call_hook("before_val_epoch")
         weights.append(loop.runner.model.bbox_head.fc_cls[0].bias.detach().clone())
         loop.runner.call_hook("after_val_epoch", metrics={"coco/bbox_mAP": next(scores)})
+        loop.runner.call_hook("after_val")
 
     monkeypatch.setattr("mmengine.runner.ValLoop.run", validate)
     run(shapes, tmp_path, 12)
@@ -81,16 +82,20 @@ def test_a_new_run_keeps_the_checkpoints_of_earlier_ones(shapes, tmp_path, capsy
     def contents(folder):
         return {path.name: path.read_bytes() for path in folder.glob("*.pth")}
 
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
     run(shapes, tmp_path, 2)
     first = contents(tmp_path)
-    interrupt = patch("mmengine.runner.IterBasedTrainLoop.run_iter", side_effect=KeyboardInterrupt)
-    with interrupt, pytest.raises(SystemExit):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("mmengine.runner.IterBasedTrainLoop.run_iter", interrupt)
         run(shapes, tmp_path, 2)
     assert contents(tmp_path) == first  # so a forgotten --resume can be made good
     run(shapes, tmp_path, 3)
     second = contents(tmp_path)
     run(shapes, tmp_path, 1)
-    assert (first.keys(), second.keys()) == ({"best.pth", "iter_2.pth"}, {"best.pth", "iter_3.pth"})
+    assert first.keys() == {"best.pth", "iter_1.pth", "iter_2.pth"}
+    assert second.keys() == {"best.pth", "iter_2.pth", "iter_3.pth"}
     assert [contents(tmp_path / f"earlier_run_{n}") for n in (1, 2)] == [first, second]
     assert f"are now in {tmp_path / 'earlier_run_2'}" in capsys.readouterr().out
 

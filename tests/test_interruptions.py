@@ -1,11 +1,7 @@
-"""Runs that are killed, run out of disk or turn to NaN."""
+"""Runs that count epochs, and are resumed, run out of disk or turn to NaN."""
 
 import errno
 import multiprocessing
-import os
-import random
-import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -14,9 +10,10 @@ from helpers import small_config
 from torch.testing import assert_close
 
 from dab_mm import load_model
-from dab_mm.apis.data_edits import use_data_folder
-from dab_mm.apis.running import train
 from dab_mm.cli import main
+from dab_mm.commands import running
+from dab_mm.training.config import Options
+from dab_mm.training.data_folder import use_data_folder
 
 FORK = multiprocessing.get_context("fork")
 
@@ -36,21 +33,16 @@ def config(name, data, work_dir, epochs, workers=0):
     return cfg
 
 
+def train(cfg, resume=None):
+    return running.train(cfg, Options(), resume)
+
+
 def weights(path):
     return torch.load(path, weights_only=True)["state_dict"]
 
 
-def train_on_one_thread(cfg, saving=None):
+def train_on_one_thread(cfg):
     torch.set_num_threads(1)
-    if saving:  # half of each file is written, and then the parent is told
-
-        def put(backend, data, path):
-            Path(path).write_bytes(data[: len(data) // 2])
-            saving.release()
-            time.sleep(0.05)
-            Path(path).write_bytes(data)
-
-        pytest.MonkeyPatch().setattr("mmengine.fileio.LocalBackend.put", put)
     train(cfg, resume="auto")
 
 
@@ -58,32 +50,6 @@ def finish(cfg):
     (process := FORK.Process(target=train_on_one_thread, args=(cfg,))).start()
     process.join(200)
     assert process.exitcode == 0
-
-
-def test_twenty_kills_change_nothing(shapes, tmp_path):
-    train(config("dn_dab_detr_r50", shapes, tmp_path, 1))  # so that each child has its imports
-    moments, killed_saving = random.Random(0), 0
-    for _ in range(20):
-        saving, cfg = FORK.Semaphore(0), config("dn_dab_detr_r50", shapes, tmp_path / "a", 99)
-        (process := FORK.Process(target=train_on_one_thread, args=(cfg, saving))).start()
-        for _ in range(moments.choice([1, 1, 2])):
-            assert saving.acquire(timeout=60)
-        time.sleep(moments.uniform(0, 0.15))
-        os.kill(process.pid, signal.SIGKILL)
-        process.join()
-        killed_saving += any(tmp_path.glob("a/.draft*"))
-        for path in tmp_path.glob("a/*.pth"):
-            assert weights(path)
-    assert killed_saving
-
-    last = torch.load((tmp_path / "a/last_checkpoint").read_text(), weights_only=True)["meta"]
-    epochs = last["epoch"] + 1
-    whole = config("dn_dab_detr_r50", shapes, tmp_path / "b", epochs)
-    whole.randomness.seed = last["seed"]
-    finish(config("dn_dab_detr_r50", shapes, tmp_path / "a", epochs))
-    finish(whole)
-    assert_close(*(weights(tmp_path / f"{run}/epoch_{epochs}.pth") for run in "ab"), atol=0, rtol=0)
-    assert not any(tmp_path.glob("a/.draft*"))
 
 
 def test_a_tracker_with_workers_resumes_to_the_same_weights(moving_shapes, tmp_path):

@@ -1,7 +1,6 @@
 """Recycled memory is never shared, and doesn't pile up."""
 
-from unittest.mock import patch
-
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,7 +29,8 @@ def test_memory_is_reused_and_what_goes_unused_is_released():
     for size in range(50, 200, 5):
         memory.empty(LIKE, size, MEGABYTE)
     assert idle_megabytes() < 230
-    with patch.object(memory, "_KEPT_FOR", 5):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory, "_KEPT_FOR", 5)
         for _ in range(7):
             memory.empty(LIKE, 2, MEGABYTE)
     assert idle_megabytes() < 3

@@ -1,7 +1,7 @@
 """The fast operators against PyTorch's plain ones, in float64."""
 
+from contextlib import contextmanager
 from functools import partial
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -28,8 +28,11 @@ def eighths(*shape):
     return (8 * torch.randn(shape)).round() / 8
 
 
+@contextmanager
 def on_threads(count):
-    return patch("torch.get_num_threads", lambda: count)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch.get_num_threads", lambda: count)
+        yield
 
 
 def assert_same_function(fast, plain, *tensors):

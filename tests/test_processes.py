@@ -14,9 +14,9 @@ from helpers import assert_same_gradients, small_config
 from torch.testing import assert_close
 
 from dab_mm import Detector, Tracker
-from dab_mm.apis.data_edits import use_data_folder
 from dab_mm.data.images import images_in
 from dab_mm.data.shapes import write_moving_shapes
+from dab_mm.training.data_folder import use_data_folder
 
 SCRIPT = str(Path(__file__).with_name("two_processes.py"))
 FAMILIES = ["dab_detr_r50", "dab_deformable_detr_r50", "transcenter_demo"]

@@ -9,9 +9,9 @@ import torch
 from helpers import SHARED, needs_shared, padded_batch
 
 import dab_mm
-from dab_mm.apis.data_edits import use_data_folder
-from dab_mm.apis.running import test as run_test
+from dab_mm.commands.running import test as run_test
 from dab_mm.config_files import read_config
+from dab_mm.training.config import Options
 
 pytestmark = needs_shared
 CASES = SHARED / "reference"
@@ -71,10 +71,8 @@ def test_dc5_weights_are_refused_by_a_stride_32_config(cases, tmp_path):
 
 @pytest.mark.slow
 def test_trained_detr_has_its_known_ap(tmp_path):
-    cfg = read_config("detr_r50")
-    use_data_folder(cfg, SHARED / "data/coco")
-    cfg.work_dir = str(tmp_path)
-    metrics = run_test(cfg, "hf://facebook/detr-resnet-50")
+    options = Options(data=SHARED / "data/coco", work_dir=tmp_path)
+    metrics = run_test(read_config("detr_r50"), "hf://facebook/detr-resnet-50", options)
     assert metrics["coco/bbox_mAP"] == pytest.approx(0.451, abs=0.003)
 
 

@@ -1,22 +1,18 @@
 """Training and testing through our tools and through MMDetection's."""
 
 import pickle
-import runpy
 import shutil
-import sys
-from importlib.resources import files
 
 import av
 import pytest
 import torch
-from helpers import ROOT, shrunk
+from helpers import ROOT, run_script, run_stock_tool, shrunk
 from mmdet.apis import DetInferencer, inference_detector, init_detector
 from mmengine import Config
 from mmengine.runner import Runner
 from torch.testing import assert_close
 
 from dab_mm import InputError, load_model
-from dab_mm.apis.config_edits import set_short_side
 from dab_mm.cli import main
 from dab_mm.config_files import read_config
 
@@ -148,6 +144,19 @@ def test_testing_stops_on_weights_that_do_not_fit(run, trained, shapes, tmp_path
         run("test", tmp_path, trained, data=data)
 
 
+def test_mmengines_own_runner_saves_and_resumes_as_ours(trained, tmp_path):
+    cfg = Config.fromfile(trained.with_name("small.py"))
+    cfg.work_dir = str(tmp_path)
+    Runner.from_cfg(cfg).train()
+    first = (tmp_path / "epoch_1.pth").read_bytes()
+    Runner.from_cfg(cfg).train()
+    assert (tmp_path / "earlier_run_1/epoch_1.pth").read_bytes() == first
+    cfg.resume, cfg.train_cfg.max_epochs = True, 2
+    Runner.from_cfg(cfg).train()
+    assert contents(tmp_path / "epoch_2.pth")["meta"]["iter"] == 8
+    assert not (tmp_path / "earlier_run_2").exists()
+
+
 def test_stock_runner_does_not_score_random_weights(trained, tmp_path):
     cfg = Config.fromfile(trained.with_name("small.py"))
     cfg.work_dir = str(tmp_path)
@@ -155,29 +164,15 @@ def test_stock_runner_does_not_score_random_weights(trained, tmp_path):
         Runner.from_cfg(cfg).test()
 
 
-def run_script(path, arguments, monkeypatch):
-    monkeypatch.setattr(sys, "argv", [str(path), *map(str, arguments)])
-    runpy.run_path(str(path), run_name="__main__")
-
-
-def test_mmdetections_train_tool_resumes_and_our_test_tool_scores(trained, tmp_path, monkeypatch):
+def test_mmdetections_train_tool_resumes_and_our_test_tool_scores(trained, tmp_path):
     config = trained.with_name("small.py")
     options = ["--resume", trained, "--cfg-options", "train_cfg.max_epochs=2"]
-    stock_tool = files("mmdet") / ".mim/tools/train.py"
-    run_script(stock_tool, [config, "--work-dir", tmp_path, *options], monkeypatch)
+    run_stock_tool("train", config, "--work-dir", tmp_path, *options)
     assert contents(tmp_path / "epoch_2.pth")["meta"]["iter"] == 8
 
     arguments = [config, tmp_path / "epoch_2.pth", "--work-dir", tmp_path / "test"]
-    run_script(ROOT / "tools/test.py", arguments, monkeypatch)
+    run_script(ROOT / "tools/test.py", *arguments)
     assert "coco/bbox_mAP" in next(tmp_path.glob("test/*/*.log")).read_text()
-
-
-def test_short_side_scales_every_size():
-    cfg = read_config("dab_detr_r50")
-    set_short_side(cfg, 400)
-    assert cfg.test_dataloader.dataset.pipeline[1].scale == (666, 400)
-    _, crop, resize = cfg.train_dataloader.dataset.pipeline[3].transforms[1]
-    assert (crop.crop_size, resize.scales[0]) == ((192, 300), (240, 666))
 
 
 def test_demo_writes_scores_pictures_and_a_checkpoint(tmp_path, monkeypatch, capsys):

@@ -6,7 +6,7 @@ import mmcv
 import numpy as np
 import pytest
 import torch
-from helpers import build, shrunk, write_sequence
+from helpers import build, set_short_side, shrunk, write_sequence
 from mmdet.apis import inference_detector, inference_mot
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample, TrackDataSample
@@ -14,14 +14,13 @@ from mmengine.hub import get_config
 from PIL import Image
 
 import dab_mm
-from dab_mm.apis.config_edits import set_short_side
-from dab_mm.apis.data_edits import use_data_folder
 from dab_mm.checkpoints import native
 from dab_mm.cli import main
 from dab_mm.config_files import CONFIG_DIR, read_config
 from dab_mm.data.images import images_in
 from dab_mm.data.mot_file import corners, in_frame, read_rows
 from dab_mm.tracking import TransCenterTracker
+from dab_mm.training.data_folder import use_data_folder
 
 EAGER = [f"model.tracker.{name}_thr=0" for name in ("score", "birth")]
 EAGER += ["model.test_cfg.score_thr=0", "model.test_cfg.max_per_img=5"]

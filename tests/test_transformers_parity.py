@@ -19,6 +19,7 @@ from dab_mm.checkpoints.reading import read_checkpoint
 from dab_mm.cli import main
 from dab_mm.config_files import read_config
 from dab_mm.layers.tokens import padding_mask
+from dab_mm.training.config import Options, final_config
 
 transformers = pytest.importorskip("transformers")
 
@@ -191,6 +192,19 @@ def test_a_nested_processor_is_kept_in_converting_explaining_and_exporting(small
     preprocessing = json.loads(_metadata(detector.model)["preprocessing"])
     assert preprocessing["canvas"] == dict(size=[128, 96], boxes_on_canvas=True)
     assert preprocessing["mean"] == [127.5, 102, 76.5]
+
+
+def test_the_test_tool_follows_the_processor_or_refuses(small_detr, shapes, tmp_path):
+    small_detr.save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(PADDED))
+    own = dab_mm.load_model(tmp_path).cfg
+    cfg = final_config(read_config("detr_r50"), Options(data=shapes), read_checkpoint(tmp_path))
+    assert cfg.model.data_preprocessor == own.model.data_preprocessor
+    assert cfg.test_dataloader.dataset.pipeline == own.test_dataloader.dataset.pipeline
+
+    own.model.data_preprocessor = read_config("detr_r50").model.data_preprocessor
+    with pytest.raises(dab_mm.InputError, match="boxes_on_canvas is True in the file"):
+        dab_mm.load_model(tmp_path, own)
 
 
 def test_the_default_processor_changes_nothing(small_detr, tmp_path):

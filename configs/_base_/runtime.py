@@ -1,6 +1,7 @@
 _base_ = "plugin.py"
 
 default_scope = "mmdet"
+runner_type = "dab_mm.Runner"
 default_hooks = dict(
     logger=dict(type="LoggerHook", interval=50),
     checkpoint=dict(type="dab_mm.CheckpointHook", interval=1),

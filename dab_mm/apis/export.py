@@ -9,9 +9,9 @@ import torch
 from mmengine import Config
 from torch import Tensor, nn
 
-from dab_mm.apis.config_edits import datasets_of, dicts_in
 from dab_mm.apis.models import load_model
 from dab_mm.compat.onnx_export import export_onnx
+from dab_mm.data.config_parts import datasets_of, dicts_in
 from dab_mm.detection.detector import TransformerDetector
 from dab_mm.errors import InputError
 from dab_mm.tracking import TransCenter

@@ -9,13 +9,14 @@ from mmengine import Config, DefaultScope
 from mmengine.device import get_device
 from mmengine.model import BaseModel
 
-from dab_mm.apis.config_edits import set_precision
-from dab_mm.apis.data_edits import set_classes
 from dab_mm.checkpoints.checkpoint import misfit_error
 from dab_mm.checkpoints.reading import read_checkpoint
 from dab_mm.checkpoints.stored_config import inference_config
 from dab_mm.config_files import building_from, read_config
+from dab_mm.data.inference_pipeline import ensure_test_pipeline
 from dab_mm.errors import InputError
+from dab_mm.training.config import set_precision
+from dab_mm.training.data_folder import set_classes
 
 
 def load_model(
@@ -46,6 +47,7 @@ def load_model(
         cfg = Config(inference_config(stored))
     else:
         cfg = copy.deepcopy(config) if isinstance(config, Config) else read_config(config)
+        ensure_test_pipeline(cfg)
     set_precision(cfg, precision)
     if DefaultScope.get_current_instance() is None:  # MMDetection's pipelines need one
         DefaultScope.get_instance("dab_mm", scope_name="mmdet")

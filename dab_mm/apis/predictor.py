@@ -10,9 +10,9 @@ from mmcv.transforms import Compose
 from mmengine import Config, DefaultScope
 from mmengine.dataset import pseudo_collate
 
-from dab_mm.apis.config_edits import datasets_of
 from dab_mm.apis.models import load_model
 from dab_mm.data.clip import common_name
+from dab_mm.data.config_parts import datasets_of
 from dab_mm.data.images import with_our_loader
 from dab_mm.errors import InputError, some_of
 
@@ -30,10 +30,9 @@ class Predictor:
         self.classes: tuple[str, ...] = self.model.dataset_meta["classes"]
         self.tracks = hasattr(self.model, "tracker")
         self.wanted_labels = _labels_of(classes, self.classes, checkpoint)
-        if not (datasets := datasets_of(self.model.cfg, "test")):
-            raise InputError(f"{checkpoint}: its config has no test pipeline. Give a config")
+        pipeline = datasets_of(self.model.cfg, "test")[0].pipeline
         with DefaultScope.overwrite_default_scope("mmdet"):
-            self._pipeline = Compose(with_our_loader(datasets[0].pipeline))
+            self._pipeline = Compose(with_our_loader(pipeline))
 
     def prepare(self, image: np.ndarray, **metainfo: Any) -> dict[str, Any]:
         """One BGR image as the model's data loader would give it."""

@@ -21,6 +21,9 @@ _UNSEEN_SETTINGS = {
     "decoder.layer_cfg.cross_attn_cfg.num_heads": None,
     "decoder.layer_cfg.cross_attn_cfg.add_position": False,
     "decoder.iter_update": True,
+    "data_preprocessor.mean": None,
+    "data_preprocessor.std": None,
+    "data_preprocessor.boxes_on_canvas": False,
 }
 
 
@@ -56,6 +59,8 @@ class Checkpoint:
             return []
         faults = []
         for path, default in _UNSEEN_SETTINGS.items():
+            if path.startswith("data_preprocessor") and "data_preprocessor" not in model_config:
+                continue  # a tracker around the detector prepares its images
             trained = _setting(self.config["model"], path, default)
             built = _setting(model_config, path, default)
             if trained != built:

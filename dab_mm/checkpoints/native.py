@@ -13,7 +13,6 @@ from torch import Tensor
 from dab_mm.checkpoints.checkpoint import Checkpoint
 from dab_mm.checkpoints.mmdetection import classes_in
 from dab_mm.errors import InputError
-from dab_mm.files import drafted
 from dab_mm.weights import Weights
 
 KEY = "dab_mm"  # in the checkpoint's "meta"
@@ -33,44 +32,50 @@ def read(source: str, weights: Weights, contents: dict[str, Any]) -> Checkpoint:
     )
 
 
-def make_native(contents: dict[str, Any], config: Mapping[str, Any]) -> None:
+def notes_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What dab-mm stored of its own, which is nothing in another program's checkpoint."""
+    return checkpoint.contents.get("meta", {}).get(KEY, {})
+
+
+def make_native(contents: dict[str, Any], config: Mapping[str, Any], **notes: Any) -> None:
     """Turn what a runner is about to save into our format, in place."""
-    contents["meta"][KEY] = {"format_version": FORMAT_VERSION, "config": config}
+    contents["meta"][KEY] = {"format_version": FORMAT_VERSION, "config": config, **notes}
     if hub := contents.get("message_hub"):
         # The logger's running averages are objects that new PyTorch refuses to load.
         hub["log_scalars"] = {}
         hub["resumed_keys"] = dict.fromkeys(hub["runtime_info"], True)
     for key in contents.keys() - {"state_dict"}:
-        contents[key] = _plain(contents[key])
+        contents[key] = as_plain_data(contents[key])
 
 
-def write(path: Path, weights: Weights, config: dict[str, Any], classes: tuple[str, ...]) -> None:
-    """Write a checkpoint for inference. It appears whole or not at all."""
+def write(
+    path: Path, weights: Weights, config: dict[str, Any], classes: tuple[str, ...], **notes: Any
+) -> None:
+    """Write a checkpoint for inference. `notes` are kept beside its config."""
     # Stock tools run this text, so it is made of nothing but names and literals.
     text = "".join(
         f"{name} = {pformat(value, sort_dicts=False)}\n"
-        for name, value in _plain(config).items()
+        for name, value in as_plain_data(config).items()
         if isinstance(name, str) and name.isidentifier()
     )
     meta = {"cfg": text, "dataset_meta": {"classes": classes}}
     contents = {"meta": meta, "state_dict": weights}
-    make_native(contents, config)
+    make_native(contents, config, **notes)
     buffer = BytesIO()  # writing to a file itself, PyTorch would hide why it failed
     torch.save(contents, buffer)
-    with drafted(path) as draft:
-        draft.write_bytes(buffer.getbuffer())
+    path.write_bytes(buffer.getbuffer())
 
 
-def _plain(value: Any) -> Any:
+def as_plain_data(value: Any) -> Any:
     match value:
         case np.ndarray() | np.generic():
             return value.tolist()
         case None | bool() | int() | float() | str() | Tensor():
             return value
         case Mapping():
-            return {_plain(key): _plain(item) for key, item in value.items()}
+            return {as_plain_data(key): as_plain_data(item) for key, item in value.items()}
         case list() | range():
-            return [_plain(item) for item in value]
+            return [as_plain_data(item) for item in value]
         case tuple():
-            return tuple(_plain(item) for item in value)
+            return tuple(as_plain_data(item) for item in value)
     return str(value)

@@ -11,6 +11,7 @@ import mmdet.registry as stock
 from dab_mm import registry as ours
 from dab_mm.checkpoints.checkpoint import Checkpoint
 from dab_mm.config_files import read_config
+from dab_mm.data.inference_pipeline import ensure_test_pipeline
 from dab_mm.errors import InputError
 
 _REGISTRIES = [
@@ -34,8 +35,9 @@ def inference_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """The stored model and test data loader, of registered types only, on our runtime settings."""
     if checkpoint.config is None:
         raise _ask_for_config(checkpoint, checkpoint.why_no_config)
-    stored = {key: checkpoint.config.get(key) for key in ("model", "test_dataloader")}
-    stored = copy.deepcopy(stored)
+    config = copy.deepcopy(checkpoint.config)
+    ensure_test_pipeline(config)
+    stored = {key: config[key] for key in ("model", "test_dataloader")}
     if unknown := _clean(stored):
         reason = f"its config names {unknown[0]!r}, which is not a registered part of our models"
         raise _ask_for_config(checkpoint, reason)
@@ -43,7 +45,9 @@ def inference_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _ask_for_config(checkpoint: Checkpoint, reason: str) -> InputError:
-    return InputError(f"{checkpoint.source}: {reason}. Give a config, such as dab_detr_r50")
+    is_whole_model = any("bbox_head." in name for name in checkpoint.weights)
+    hint = ". Give a config, such as dab_detr_r50" if is_whole_model else ""
+    return InputError(f"{checkpoint.source}: {reason}{hint}")
 
 
 def _clean(value: Any) -> list[Any]:

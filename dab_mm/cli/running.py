@@ -3,22 +3,13 @@
 import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dab_mm.cli.shared import CHECKPOINT_HELP, count
 from dab_mm.errors import InputError
 
 if TYPE_CHECKING:
-    from mmengine import Config
-
-# What other trainers call them. At the top of a config, nothing would read these.
-_MEANT = {
-    **dict.fromkeys(["epochs", "max_epochs", "max_iters"], "train_cfg.max_epochs or .max_iters"),
-    **dict.fromkeys(["lr", "lr0"], "optim_wrapper.optimizer.lr"),
-    **dict.fromkeys(["batch", "batch_size"], "train_dataloader.batch_size"),
-    "imgsz": "--short-side",
-    "seed": "randomness.seed",
-}
+    from dab_mm.training.config import Options
 
 
 def add_train_arguments(parser: ArgumentParser) -> None:
@@ -67,69 +58,48 @@ def _add_shared_arguments(parser: ArgumentParser) -> None:
     add("--local_rank", "--local-rank", type=int, default=0, help="set by the launcher")
 
 
-def run_train(options: Namespace) -> None:
-    from dab_mm.apis.finetune import conclude
-    from dab_mm.apis.running import train
+def run_train(arguments: Namespace) -> None:
+    from dab_mm.commands.running import conclude, train
+    from dab_mm.config_files import read_config
 
-    cfg = _config_from(options)
-    if options.auto_scale_lr:
-        if "base_batch_size" not in cfg.get("auto_scale_lr", {}):
-            raise InputError(
-                f"{options.config}: --auto-scale-lr needs auto_scale_lr.base_batch_size"
-            )
-        cfg.auto_scale_lr.enable = True
-    runner = train(cfg, options.resume)
+    options = _options(arguments, auto_scale_lr=arguments.auto_scale_lr)
+    runner = train(read_config(arguments.config), options, arguments.resume)
     if summary := conclude(runner):
         print(summary)
 
 
-def run_test(options: Namespace) -> None:
+def run_test(arguments: Namespace) -> None:
     from mmdet.engine.hooks.utils import trigger_visualization_hook
 
-    from dab_mm.apis.running import test
-
-    if options.out and options.out.suffix not in (".pkl", ".pickle"):
-        raise InputError(f"{options.out}: --out takes a .pkl file")
-    cfg = _config_from(options)
-    if options.show or options.show_dir:
-        trigger_visualization_hook(cfg, options)
-    test(cfg, options.checkpoint, options.tta, options.out)
-
-
-def _config_from(options: Namespace) -> "Config":
-    from mmengine import DictAction
-
-    from dab_mm.apis import config_edits, data_edits, finetune
+    from dab_mm.commands.running import test
     from dab_mm.config_files import read_config
 
-    os.environ.setdefault("LOCAL_RANK", str(options.local_rank))
-    cfg = read_config(options.config)
-    under_torchrun = options.launcher == "none" and "TORCHELASTIC_RUN_ID" in os.environ
-    cfg.launcher = "pytorch" if under_torchrun else options.launcher
-    if options.short_side:
-        config_edits.set_short_side(cfg, options.short_side)
-    if options.data:
-        data_edits.use_data_folder(cfg, options.data)
-        if cfg.pop("plan_for_data", False):
-            finetune.plan(cfg, options.short_side)
+    if arguments.out and arguments.out.suffix not in (".pkl", ".pickle"):
+        raise InputError(f"{arguments.out}: --out takes a .pkl file")
+    config = read_config(arguments.config)
+    if arguments.show or arguments.show_dir:
+        trigger_visualization_hook(config, arguments)
+    test(config, arguments.checkpoint, _options(arguments, tta=arguments.tta), arguments.out)
 
-    if malformed := [option for option in options.cfg_options if "=" not in option]:
+
+def _options(arguments: Namespace, **more: Any) -> "Options":
+    from mmengine import DictAction
+
+    from dab_mm.training.config import Options
+
+    os.environ.setdefault("LOCAL_RANK", str(arguments.local_rank))
+    under_torchrun = arguments.launcher == "none" and "TORCHELASTIC_RUN_ID" in os.environ
+    if malformed := [option for option in arguments.cfg_options if "=" not in option]:
         raise InputError(f"--cfg-options takes KEY=VALUE, not {malformed[0]}")
-    DictAction([], "overrides")(None, options, options.cfg_options)
-    if unread := [key for key in options.overrides if key in _MEANT and key not in cfg]:
-        meant = "; ".join(f"for {key}, use {_MEANT[key]}" for key in unread)
-        raise InputError(f"--cfg-options don't fit {options.config}: {meant}")
-    try:
-        cfg.merge_from_dict(options.overrides)
-    except (KeyError, TypeError) as error:
-        raise InputError(f"--cfg-options don't fit {options.config}: {error}") from error
-
-    if options.max_detections:
-        config_edits.set_max_detections(cfg, options.max_detections)
-    if options.precision:
-        config_edits.set_precision(cfg, options.precision)
-    if options.amp:
-        config_edits.use_mixed_precision(cfg)
-    default_work_dir = str(Path("work_dirs", Path(options.config).stem))
-    cfg.work_dir = options.work_dir or cfg.get("work_dir") or default_work_dir
-    return cfg
+    DictAction([], "overrides")(None, arguments, arguments.cfg_options)
+    return Options(
+        data=arguments.data,
+        work_dir=arguments.work_dir,
+        short_side=arguments.short_side,
+        max_detections=arguments.max_detections,
+        precision=arguments.precision,
+        amp=arguments.amp,
+        launcher="pytorch" if under_torchrun else arguments.launcher,
+        overrides=arguments.overrides,
+        **more,
+    )

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import mmcv
 
-from dab_mm.apis.data_edits import use_data_folder
 from dab_mm.apis.detector import Detector
-from dab_mm.apis.running import train
 from dab_mm.apis.tracker import Tracker
+from dab_mm.commands.running import train
 from dab_mm.config_files import read_config
 from dab_mm.data.images import images_in, write_image
 from dab_mm.data.shapes import write_moving_shapes, write_shapes
 from dab_mm.data.video import video_writer
 from dab_mm.outputs import Outputs
+from dab_mm.training.config import Options
 from dab_mm.visualization.tracks import TrackPainter
 
 NUM_IMAGES = {"train": 4000, "val": 200}
@@ -77,12 +77,9 @@ def _writing_folder(folder: Path, name: str) -> Iterator[Path]:
 
 
 def _train_and_score(config: str, folder: Path, iterations: int | None) -> dict[str, float]:
-    cfg = read_config(config)
-    use_data_folder(cfg, folder / "data")
-    cfg.work_dir = str(folder)
-    if iterations:
-        cfg.train_cfg.max_iters = iterations
-    return train(cfg).test()
+    overrides = {"train_cfg.max_iters": iterations} if iterations else {}
+    options = Options(data=folder / "data", work_dir=folder, overrides=overrides)
+    return train(read_config(config), options).test()
 
 
 def _draw_tracks(checkpoint: Path, frames: Path, out: Path) -> None:

@@ -6,27 +6,39 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from mmengine.logging import print_log
 
 T = TypeVar("T")
 
-_remembered: ContextVar[dict[tuple, Any] | None] = ContextVar("remembered", default=None)
+
+class _Reading(NamedTuple):
+    parses: dict[tuple, Any]
+    messages: dict[str, int]  # with their levels
+
+
+_reading: ContextVar[_Reading | None] = ContextVar("reading", default=None)
 
 
 @contextmanager
 def reading_once() -> Iterator[None]:
     """Within the block, a file of labels is parsed once, and each message about it is logged once.
 
-    The outermost block frees the parses at its end, so leave it before workers are forked.
+    The outermost block frees the parses at its end, so leave it before workers are forked. It logs
+    the messages then too, when a run's log file is open.
     """
-    outer = _remembered.get()
-    token = _remembered.set({} if outer is None else outer)
+    if _reading.get() is not None:
+        yield
+        return
+    reading = _Reading({}, {})
+    token = _reading.set(reading)
     try:
         yield
     finally:
-        _remembered.reset(token)
+        _reading.reset(token)
+        for message, level in reading.messages.items():
+            print_log(message, "current", level)
 
 
 def shared_parse(parse: Callable[[Path], T]) -> Callable[[Path], T]:
@@ -34,27 +46,25 @@ def shared_parse(parse: Callable[[Path], T]) -> Callable[[Path], T]:
 
     @wraps(parse)
     def parse_once(path: Path) -> T:
+        if (reading := _reading.get()) is None:
+            return parse(path)
         status = path.stat()
-        version = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        return _once((parse, path.resolve(), version), lambda: parse(path))
+        key = parse, path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if key not in reading.parses:
+            reading.parses[key] = parse(path)
+        return reading.parses[key]
 
     return parse_once
 
 
 def log_once(message: str, level: int = logging.INFO) -> None:
-    _once((message,), lambda: print_log(message, "current", level))
+    if (reading := _reading.get()) is None:
+        print_log(message, "current", level)
+    else:
+        reading.messages[message] = level
 
 
 def log_counts(source: object, total: int, things: str, fates: Mapping[str, int]) -> None:
     """Say how many of the `things` in `source` met each fate, if any did."""
     if counts := [f"{count} {fate}" for fate, count in fates.items() if count]:
         log_once(f"{source}: of {total} {things}, {', '.join(counts)}", logging.WARNING)
-
-
-def _once(key: tuple, step: Callable[[], T]) -> T:
-    remembered = _remembered.get()
-    if remembered is None:
-        return step()
-    if key not in remembered:
-        remembered[key] = step()
-    return remembered[key]

@@ -1,45 +1,72 @@
-"""Saving checkpoints so that a kill or a full disk never costs the last whole one."""
+"""Saving checkpoints so that a kill or a full disk costs neither the last one nor its scores."""
 
-import os
-import re
-import shutil
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from mmengine import hooks
-from mmengine.dist import is_main_process, master_only
-from mmengine.runner import Runner
+from mmengine.dist import is_main_process
+from mmengine.runner import EpochBasedTrainLoop
 
-from dab_mm.files import DRAFT_PREFIX, drafted
 from dab_mm.registry import HOOKS
-from dab_mm.training.earlier_runs import EarlierRun
+from dab_mm.training.loop import is_due_for_validation
+from dab_mm.training.runner import Runner
+
+# What a checkpoint's message hub holds of this hook's.
+_KEPT_STEPS, _LAST_VALIDATED = "keep_ckpt_ids", "last_validated_iter"
 
 
 @HOOKS.register_module()
 class CheckpointHook(hooks.CheckpointHook):
-    """mmengine's, for a local folder. An old checkpoint goes only once the new one is whole."""
+    """mmengine's, for a local folder. An old checkpoint goes only once the new one is whole.
+
+    A step that is validated is saved before, so that a fault in the validation costs no training,
+    and again after, with its scores. A run that is resumed from the first of these validates first.
+    """
+
+    _saved_iter: int | None = None
+
+    def planned_files(self, runner: Runner) -> list[str]:
+        folder = runner.work_folder
+        length = runner.max_epochs if self.by_epoch else runner.max_iters
+        start = runner.first_step(self.by_epoch)
+        steps = [step for step in range(start + 1, length + 1) if self._may_save_at(step, length)]
+        paths = [folder.checkpoint_dir / self.filename_tmpl.format(step) for step in steps]
+        if self.save_best:
+            paths += folder.checkpoint_dir.glob(f"best_*_{self.filename_tmpl.format('*')}")
+        return list(map(folder.name_of, paths))
+
+    def _may_save_at(self, step: int, length: int) -> bool:
+        is_regular = self.interval > 0 and (step - self.save_begin) % self.interval == 0
+        return is_regular or step == length or bool(self.save_best)
 
     def before_train(self, runner: Runner) -> None:
+        # mmengine would delete files by these numbers, and by the paths of another folder.
+        self._kept_steps: list[int] = runner.message_hub.pop_info(_KEPT_STEPS, [])
         super().before_train(runner)
-        earlier = EarlierRun(runner, self.out_dir, re.sub(r"\{.*?\}", "*", self.filename_tmpl))
-        runner.save_checkpoint = partial(_save_whole, runner, earlier)
-        if is_main_process():
-            for leftover in Path(self.out_dir).glob(f"{DRAFT_PREFIX}*"):
-                shutil.rmtree(leftover)
+        self._set_best_paths(self._best_paths())
+        if not runner._resume:
+            return
+        self._saved_iter = runner.iter
+        is_by_epoch = isinstance(runner.train_loop, EpochBasedTrainLoop)
+        is_mid_epoch = (
+            is_by_epoch and runner.iter % len(runner.train_dataloader) and not self.by_epoch
+        )
+        is_validated = runner.message_hub.get_info(_LAST_VALIDATED) == runner.iter
+        if not (is_validated or is_mid_epoch) and is_due_for_validation(runner):
+            runner.val_loop.run()
 
-    def _path(self, step: int) -> Path:
-        return Path(self.out_dir, self.filename_tmpl.format(step))
+    def after_val(self, runner: Runner) -> None:
+        runner.message_hub.update_info(_LAST_VALIDATED, runner.iter)
+        if self._saved_iter is not None and self._saved_iter == runner.iter:
+            step = runner.epoch if self.by_epoch else runner.iter
+            self._save_checkpoint_with_step(
+                runner, step, dict(epoch=runner.epoch, iter=runner.iter)
+            )
 
     def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict) -> None:
-        expired = set()
-        if self.max_keep_ckpts > 0 and step not in self.keep_ckpt_ids:
-            expired = set(map(self._path, self.keep_ckpt_ids))
-            self.keep_ckpt_ids.append(step)  # which pushes the oldest out
-            expired -= set(map(self._path, self.keep_ckpt_ids))
-            runner.message_hub.update_info("keep_ckpt_ids", list(self.keep_ckpt_ids))
-        self.last_ckpt = str(path := self._path(step))
-        runner.message_hub.update_info("last_ckpt", self.last_ckpt)
+        steps = [*(kept for kept in self._kept_steps if kept != step), step]
+        self._kept_steps = steps[-self.max_keep_ckpts :] if self.max_keep_ckpts > 0 else []
+        runner.message_hub.update_info(_KEPT_STEPS, self._kept_steps)
+        path = self._path(step)
         runner.save_checkpoint(
             str(path.parent),
             path.name,
@@ -48,34 +75,41 @@ class CheckpointHook(hooks.CheckpointHook):
             meta=meta,
             by_epoch=self.by_epoch,
         )
+        self.last_ckpt, self._saved_iter = str(path), meta["iter"]
         if is_main_process():
-            with drafted(Path(runner.work_dir, "last_checkpoint")) as draft:
-                draft.write_text(self.last_ckpt)
-            for old in expired:
-                old.unlink(missing_ok=True)
+            runner.work_folder.point_to(path)
+        if self._kept_steps:
+            _remove(runner, set(map(self._path, steps)) - set(map(self._path, self._kept_steps)))
 
     def _save_best_checkpoint(self, runner: Runner, metrics: dict) -> None:
-        if not self.save_best:
-            return
-        outdone: list[str] = []
-        self.file_backend.remove = outdone.append  # mmengine would delete them first
+        before = self._best_paths()
+        self._set_best_paths(dict.fromkeys(before))  # mmengine would delete them first
         try:
             super()._save_best_checkpoint(runner, metrics)
         finally:
-            del self.file_backend.remove
-        best = getattr(self, "best_ckpt_path_dict", {}).values() or [self.best_ckpt_path]
-        for path in set(outdone) - set(best):
-            Path(path).unlink()
+            after = {key: path or before[key] for key, path in self._best_paths().items()}
+            self._set_best_paths(after)
+        _remove(runner, {Path(path) for path in set(before.values()) - set(after.values()) if path})
+
+    def _best_paths(self) -> dict[str, str | None]:
+        """`save_best`'s files by metric, in this folder wherever they were saved."""
+        if not self.save_best:
+            return {}
+        paths = getattr(self, "best_ckpt_path_dict", None) or {"": self.best_ckpt_path}
+        return {
+            key: path and str(Path(self.out_dir, Path(path).name)) for key, path in paths.items()
+        }
+
+    def _set_best_paths(self, paths: dict[str, str | None]) -> None:
+        if "" in paths:
+            self.best_ckpt_path = paths[""]
+        elif paths:
+            self.best_ckpt_path_dict = paths
+
+    def _path(self, step: int) -> Path:
+        return Path(self.out_dir, self.filename_tmpl.format(step))
 
 
-@master_only
-def _save_whole(
-    runner: Runner, earlier: EarlierRun, out_dir: str, filename: str, **settings: Any
-) -> None:
-    if not all(weight.isfinite().all() for weight in runner.model.parameters()):
-        raise FloatingPointError(f"the weights are not finite, so {filename} was not saved")
-    earlier.set_aside()
-    with drafted(Path(out_dir, filename)) as draft:
-        type(runner).save_checkpoint(runner, str(draft.parent), draft.name, **settings)
-        with draft.open("ab") as file:  # on the disk, before an older one is deleted
-            os.fsync(file)
+def _remove(runner: Runner, paths: set[Path]) -> None:
+    for path in paths if is_main_process() else ():
+        runner.work_folder.outputs.remove(runner.work_folder.name_of(path))

@@ -1,20 +1,19 @@
 """Making a run repeatable across a resumption and across processes, and stopping it at a NaN."""
 
-import numpy as np
 from mmengine.dist import broadcast
 from mmengine.hooks import Hook
-from mmengine.runner import Runner, set_random_seed
+from mmengine.runner import Runner
 
 from dab_mm.errors import not_finite
 from dab_mm.registry import HOOKS
+from dab_mm.training.loop import seed_all
 
 
 @HOOKS.register_module()
 class SteadinessHook(Hook):
     def before_train_epoch(self, runner: Runner) -> None:
         """An epoch's randomness depends on nothing that came before it."""
-        seeds = np.random.SeedSequence([runner.seed, runner.rank, runner.iter])
-        set_random_seed(int(seeds.generate_state(1)[0]))
+        seed_all(runner.seed, runner.rank, runner.iter)
         # PyTorch then seeds new workers from these. mmengine would repeat one seed each epoch.
         runner.train_dataloader.worker_init_fn = None
 

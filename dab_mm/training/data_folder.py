@@ -6,9 +6,10 @@ from typing import Any
 from mmdet.registry import DATASETS
 from mmengine import Config
 
-from dab_mm.apis.config_edits import STAGES, datasets_of, dicts_in, type_of
 from dab_mm.data.coco_file import CocoFile
+from dab_mm.data.config_parts import STAGES, datasets_of, dicts_in, type_of
 from dab_mm.data.folders import find_sequence_splits, find_splits
+from dab_mm.data.inference_pipeline import has_files
 
 Settings = dict[str, Any]
 
@@ -20,14 +21,17 @@ _KEPT_FOR_CLIPS = ("pipeline", "test_mode", "indices", "max_frame_gap")
 def use_data_folder(cfg: Config, folder: Path) -> None:
     """Point each stage at `folder`, and turn off those that it has no split for.
 
-    Testing scores the validation split, or else the test split.
+    Testing scores the validation split, or else the test split. With neither, it keeps only its
+    pipeline, for inference.
     """
     tracks = "tracker" in cfg.model
     sources = (_clip_sources if tracks else _image_sources)(folder.resolve())
     for stage in STAGES:
         if not (datasets := datasets_of(cfg, stage)):
             continue
-        if stage not in sources:
+        if stage not in sources and stage == "test":
+            _forget_files(cfg, datasets[0])
+        elif stage not in sources:
             _turn_off(cfg, stage)
         elif tracks:
             _use_clips(cfg, stage, datasets[0], sources[stage])
@@ -92,29 +96,39 @@ def _set_metric(cfg: Config, stage: str, name: str, defaults: Settings) -> None:
     cfg[f"{stage}_evaluator"] = {**kept, "type": f"dab_mm.{name}"}
 
 
+def _forget_files(cfg: Config, dataset: Settings) -> None:
+    kept = dict(type=dataset["type"], test_mode=True, pipeline=dataset["pipeline"])
+    cfg.test_dataloader.dataset = kept
+
+
 def _turn_off(cfg: Config, stage: str) -> None:
     extras = ["optim_wrapper", "param_scheduler"] if stage == "train" else [f"{stage}_evaluator"]
     for key in (f"{stage}_dataloader", f"{stage}_cfg", *extras):
         cfg[key] = None
 
 
-def settle_classes(cfg: Config, stage: str, known: tuple[str, ...] | None = None) -> None:
-    """Where the config leaves the classes open, take the `known` ones, or else the data's."""
-    dataset = next(iter(datasets_of(cfg, stage)), None)
-    if dataset is None or dataset.type not in ("dab_mm.CocoDataset", *_CLIP_DATASETS):
-        return
+def classes_of(cfg: Config, stage: str, known: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    """Those that the config names, or the `known` ones, or the data's. None for stock data sets."""
+    dataset: Any = next(iter(datasets_of(cfg, stage)), None)
+    if type_of(dataset) not in ("dab_mm.CocoDataset", *_CLIP_DATASETS) or not has_files(dataset):
+        return None
     if classes := (dataset.get("metainfo") or {}).get("classes") or known:
-        set_classes(cfg, tuple(classes))
-    elif dataset.type in _CLIP_DATASETS:
-        set_classes(cfg, DATASETS.build({**dataset, "pipeline": []}).metainfo["classes"])
-    else:
-        set_classes(cfg, CocoFile(Path(dataset.get("data_root") or "", dataset.ann_file)).classes)
+        return tuple(classes)
+    if dataset.type in _CLIP_DATASETS:
+        return DATASETS.build({**dataset, "pipeline": []}).metainfo["classes"]
+    return CocoFile(annotation_file(dataset)).classes
+
+
+def annotation_file(dataset: Settings) -> Path:
+    return Path(dataset.get("data_root") or "", dataset["ann_file"])
 
 
 def set_classes(cfg: Config, classes: tuple[str, ...]) -> None:
     for stage in STAGES:
         for dataset in datasets_of(cfg, stage):
             dataset.metainfo = {**(dataset.get("metainfo") or {}), "classes": classes}
-    for part in dicts_in(cfg.model):
+    # A backbone or a re-identification network may have classes of its own.
+    network = cfg.model.get("detector", cfg.model)
+    for part in dicts_in([part for name, part in network.items() if name != "backbone"]):
         if "num_classes" in part:
             part["num_classes"] = len(classes)

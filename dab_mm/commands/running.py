@@ -1,0 +1,126 @@
+"""``dab-mm train`` and ``dab-mm test``."""
+
+import shlex
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from mmdet.evaluation import DumpDetResults
+from mmdet.registry import RUNNERS
+from mmengine import Config
+from mmengine.dist import barrier, is_main_process
+
+from dab_mm.checkpoints.reading import read_checkpoint
+from dab_mm.compat.stock_runner import extend_runner
+from dab_mm.config_files import building_from
+from dab_mm.data.config_parts import datasets_of, type_of
+from dab_mm.data.inference_pipeline import has_files
+from dab_mm.data.reading import reading_once
+from dab_mm.errors import InputError
+from dab_mm.outputs import Outputs
+from dab_mm.training.best import BestCheckpointHook, history
+from dab_mm.training.config import Options, final_config
+from dab_mm.training.runner import LATEST, Runner
+from dab_mm.training.work_folder import BEST, PLOT, POINTER
+from dab_mm.visualization.curves import plot_training
+
+
+def train(config: Config, options: Options, resume: str | None = None) -> Runner:
+    """Train, and return the runner. `resume` is as for `Runner.start_from`."""
+    if resume == LATEST and not options.work_dir and _is_in_its_work_folder(config):
+        options = replace(options, work_dir=Path(config.filename).parent)
+    with ExitStack() as lock:
+        with reading_once():
+            runner = _build_runner(final_config(config, options))
+            runner.start_from(resume)
+            lock.enter_context(runner.locked())
+            runner.check_inputs()
+            if _ends_with_a_test(runner):
+                _read_test_data(runner)
+        runner.train()
+    return runner
+
+
+def _is_in_its_work_folder(config: Config) -> bool:
+    """A saved config's `work_dir` is where the folder was, before it was moved or copied."""
+    return bool(config.filename and config.get("work_dir")) and (
+        Path(config.filename).with_name(POINTER).exists()
+    )
+
+
+def test(
+    config: Config, checkpoint: str | Path, options: Options, out: Path | None = None
+) -> dict[str, float]:
+    """Score `checkpoint`, and return the metrics. `out` is a pickle file for the predictions."""
+    weights = read_checkpoint(checkpoint)
+    with reading_once():
+        cfg = final_config(config, options, weights)
+        if type_of(cfg.test_evaluator) == "dab_mm.MOTChallengeMetric":
+            if out:
+                raise InputError("--out is for detectors. A tracker writes to WORK_DIR/results")
+            cfg.test_evaluator.setdefault("outfile_prefix", str(Path(cfg.work_dir, "results")))
+        runner = _build_runner(cfg)
+        _read_test_data(runner)
+    runner.load_when_needed(weights)
+    if not out:
+        return runner.test()
+
+    dataset = datasets_of(cfg, "test")[0]
+    outputs = Outputs(out.parent, Path(dataset.get("data_root") or "", dataset.get("ann_file", "")))
+    outputs.claim(out.name)
+    with outputs.writing(out.name) if is_main_process() else nullcontext(out) as draft:
+        runner.test_evaluator.metrics.append(DumpDetResults(str(draft)))
+        return runner.test()
+
+
+def _build_runner(cfg: Config) -> Runner:
+    with building_from(cfg):
+        runner = RUNNERS.build(cfg)
+    extend_runner(runner, Runner)  # the config may name a runner of its own
+    return runner
+
+
+def _read_test_data(runner: Runner) -> None:
+    with building_from(runner.cfg):
+        runner.build_test_loop(runner.test_loop)
+
+
+def conclude(runner: Runner) -> str | None:
+    """Say how to use the model. If the run kept a best checkpoint, score that and plot the run."""
+    folder, tracks = runner.work_folder, "tracker" in runner.cfg.model
+    keeps_best = _keeps_best(runner)
+    if _ends_with_a_test(runner):
+        _score_by_class(runner, folder.path / BEST)
+    model = folder.path / BEST if keeps_best else folder.latest_checkpoint()
+    if not (is_main_process() and model):
+        return None
+
+    lines = [f"The model is {model}"]
+    if keeps_best:
+        score_name = "HOTA" if tracks else "AP"
+        plot = folder.outputs.free_stem(Path(PLOT).stem, ".png") + ".png"
+        with folder.writing(plot) as draft:
+            plot_training(history(runner, "losses"), history(runner, "scores"), score_name, draft)
+        lines.append(f"Its loss and {score_name} are plotted in {folder.path / plot}")
+    if type_of(runner.cfg.model).startswith("dab_mm."):
+        command = "track {} VIDEO" if tracks else "detect {} IMAGES"
+        command = command.format(shlex.quote(str(model)))
+        lines.append(f"To run it:\n\n    dab-mm {command} --out results")
+    return "\n".join(["", *lines, ""])
+
+
+def _keeps_best(runner: Runner) -> bool:
+    return any(isinstance(hook, BestCheckpointHook) for hook in runner.hooks)
+
+
+def _ends_with_a_test(runner: Runner) -> bool:
+    has_data = any(map(has_files, datasets_of(runner.cfg, "test")))
+    return has_data and _keeps_best(runner) and "tracker" not in runner.cfg.model
+
+
+def _score_by_class(runner: Runner, checkpoint: Path) -> None:
+    barrier()
+    runner.load_when_needed(read_checkpoint(checkpoint))
+    for metric in runner.test_evaluator.metrics:
+        metric.classwise = True
+    runner.test()
