@@ -171,10 +171,11 @@ def test_reading_once_shares_a_parse_only_while_it_is_valid(tmp_path, logged):
         first.get_cat_ids(["a", "new"])
         with reading_once():
             second = CocoFile(path)
-        assert second.anns[1] is first.anns[1] and second.classes == ("a",) and len(logged) == 1
+        assert second.anns[1] is first.anns[1] and second.classes == ("a",)
         written(tmp_path, coco(dict(a=1, b=2)))
         changed = CocoFile(path)
         assert changed.classes == ("a", "b")
+    assert len(logged) == 1
     assert CocoFile(path).anns[1] is not changed.anns[1]
 
 
