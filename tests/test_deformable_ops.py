@@ -21,8 +21,8 @@ from torchvision.ops import deform_conv2d
 from dab_mm.compat import openmp
 from dab_mm.ops import deformable
 from dab_mm.ops.backends import Backend, available_backends, choose_backend
+from dab_mm.ops.cpu.kernels import launch
 from dab_mm.ops.deformable import modulated_deform_conv2d, multi_scale_deformable_attn
-from dab_mm.ops.kernels import launch
 
 # float32 takes our kernel, and float64 plain PyTorch.
 each_backend = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -14,7 +14,7 @@ from mmdet.registry import MODELS
 from mmengine.hub import get_config
 from torch.testing import assert_close
 
-from dab_mm.apis.threads import ahead
+from dab_mm.background import prefetch
 
 
 def python(code, *flags, cwd=ROOT):
@@ -114,7 +114,7 @@ def test_convolutions_stay_right_after_more_shapes_than_are_cached():
     result = python(
         "import os; os.environ['ONEDNN_PRIMITIVE_CACHE_CAPACITY'] = '1300'\n"
         "import random, torch, dab_mm\n"
-        "from dab_mm.ops.convolution_methods import Geometry, OneDNN\n"
+        "from dab_mm.ops.cpu.convolution_methods import Geometry, OneDNN\n"
         "random.seed(0)\n"
         "for n in random.choices(range(2, 1200), k=6000):\n"
         "    x = torch.ones(1, 16, 2, n).contiguous(memory_format=torch.channels_last)\n"
@@ -130,5 +130,5 @@ def test_convolutions_stay_right_after_more_shapes_than_are_cached():
 
 def test_a_helper_thread_has_no_team_and_the_model_keeps_its_own():
     before = torch.get_num_threads()
-    assert list(ahead(torch.get_num_threads() for _ in range(2))) == [1, 1]
+    assert list(prefetch(torch.get_num_threads() for _ in range(2))) == [1, 1]
     assert torch.get_num_threads() == before

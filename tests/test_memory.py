@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dab_mm.ops import memory
+from dab_mm.ops.cpu import memory
 
 LIKE, MEGABYTE = torch.zeros(0), 2**18  # in floats
 

@@ -10,15 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dab_mm.layers import FFN
-from dab_mm.ops import winograd
 from dab_mm.ops.attention import attend
 from dab_mm.ops.convolution import fused_conv
-from dab_mm.ops.convolution_methods import LARGE, Geometry
-from dab_mm.ops.dropout import survivors
+from dab_mm.ops.cpu import winograd
+from dab_mm.ops.cpu.convolution_methods import LARGE, Geometry
+from dab_mm.ops.cpu.dropout import survivors
+from dab_mm.ops.cpu.products import product, takes_rounded
 from dab_mm.ops.fast_path import fast_dtype
 from dab_mm.ops.linear import linear
 from dab_mm.ops.prelu import prelu
-from dab_mm.ops.products import product, takes_rounded
 
 needs_fast_path = pytest.mark.skipif(not fast_dtype(torch.zeros(1)), reason="needs an x86 CPU")
 
@@ -189,14 +189,16 @@ def plain_attention(query, key, value, left_out, factors=1):
 )
 def test_attention(counts, widths, padded, with_blocked, threads):
     padding = (torch.rand(2, counts[1]) < 0.4) & padded
-    blocked = (torch.rand(counts) < 0.4) & with_blocked
-    padding[:, 0] = blocked[:, 0] = False
-    masks = dict(key_padding=padding if padded else None, blocked=blocked if with_blocked else None)
+    attn_mask = (torch.rand(counts) < 0.4) & with_blocked
+    padding[:, 0] = attn_mask[:, 0] = False
+    masks = dict(
+        key_padding=padding if padded else None, attn_mask=attn_mask if with_blocked else None
+    )
     query, key = (torch.randn(2, count, 3, widths[0]) for count in counts)
     with on_threads(threads):
         assert_same_function(
             partial(attend, dropout=0.0, **masks),
-            partial(plain_attention, left_out=padding[:, None, None] | blocked),
+            partial(plain_attention, left_out=padding[:, None, None] | attn_mask),
             query,
             key,
             torch.randn(2, counts[1], 3, widths[1]),

@@ -28,7 +28,7 @@ def test_the_operators_tests_pass_in_the_interpreter():
 def test_it_compiles(name, architecture, value_type, channels, samples, tmp_path, monkeypatch):
     from triton.backends.compiler import GPUTarget
 
-    from dab_mm.ops import gather_triton
+    from dab_mm.ops.cuda import gather_kernel as gather_triton
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     value, weights = torch.empty(1, 1, samples[0], channels), torch.empty(1, 1, *samples)

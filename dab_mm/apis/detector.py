@@ -12,7 +12,7 @@ from mmengine import Config
 from mmengine.logging import print_log
 
 from dab_mm.apis.predictor import Predictor, check_score
-from dab_mm.apis.threads import ahead
+from dab_mm.background import prefetch
 from dab_mm.data.footage import open_footage
 from dab_mm.data.images import ImageSource, as_bgr
 from dab_mm.errors import InputError
@@ -98,7 +98,7 @@ class Detector:
             images = _frames_of(str(images))
         prepared = map(self._prepare, images)
         count = self.batch_size * _BATCHES_SORTED_TOGETHER if self.batch_size > 1 else 1
-        for group in ahead(_groups(prepared, count)):
+        for group in prefetch(_groups(prepared, count)):
             yield from self._detect(group)
 
     def explain(self, detections: Detections, index: int = 0) -> np.ndarray:

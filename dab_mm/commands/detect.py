@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from dab_mm.apis.detector import PICTURE_SCORE_THR, Detections, Detector
-from dab_mm.apis.threads import behind, uninterrupted
+from dab_mm.background import in_background, uninterrupted
 from dab_mm.commands.drawings import Drawings
 from dab_mm.commands.evaluate import DETECTIONS_FILE
 from dab_mm.commands.inputs import Inputs, find_inputs
@@ -80,7 +80,7 @@ def detect(
         total = len(inputs.files) if all(map(format_by_name, inputs.files)) else None
         results = tqdm(_results(detector, inputs, faults), total=total, unit="image", disable=None)
         try:
-            with behind(write) as write_later:
+            with in_background(write) as write_later:
                 for item, found in results:
                     write_later(item, found, explanation_of(item, found))
         except KeyboardInterrupt as interrupt:

@@ -11,8 +11,8 @@ from uuid import uuid4
 import numpy as np
 from tqdm import tqdm
 
-from dab_mm.apis.threads import ahead, behind, uninterrupted
 from dab_mm.apis.tracker import Tracker, Tracks
+from dab_mm.background import in_background, prefetch, uninterrupted
 from dab_mm.commands.drawings import Drawings
 from dab_mm.commands.ready_detections import ReadyDetections
 from dab_mm.commands.report import Report, fault_of, renamed_line, skipped_line
@@ -68,7 +68,7 @@ def track(
 
         with drawings.open_results(files.draft(TEXT)) as text:
             try:
-                with behind(write) as write_later:
+                with in_background(write) as write_later:
                     for number, tracks in _results(tracker, footage, faults):
                         write_later(number, tracks)
             except KeyboardInterrupt as interrupt:
@@ -107,7 +107,7 @@ def _results(
     tracker: Tracker | ReadyDetections, footage: Footage, faults: list[BaseException]
 ) -> Iterator[tuple[int, Tracks]]:
     """Each frame's number and tracks. Whatever ends them early goes to `faults`."""
-    frames = tqdm(ahead(footage.frames), total=footage.length, unit="frame", disable=None)
+    frames = tqdm(prefetch(footage.frames), total=footage.length, unit="frame", disable=None)
     previous = None
     try:
         for number, image in frames:

@@ -65,7 +65,7 @@ class AnchorRefineDecoder(Decoder):
         anchors: Tensor,
         memory: Memory,
         box_mlp: nn.Module,
-        blocked: Tensor | None = None,
+        attn_mask: Tensor | None = None,
         query_pos: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """From `content` [B, Q, D] and `anchors` [B, Q, query_dim] to the layers' outputs
@@ -77,7 +77,7 @@ class AnchorRefineDecoder(Decoder):
         outputs, layer_anchors = [], [anchors]
         for index, layer in enumerate(self.layers):
             position, where = self._look(index, content, anchors, memory, query_pos)
-            content = layer(content, position, memory, blocked, **where)
+            content = layer(content, position, memory, attn_mask, **where)
             outputs.append(content)
 
             if self.iter_update and index + 1 < len(self.layers):

@@ -82,15 +82,15 @@ class DABDETR(TransformerDetector):
         """The head's losses, and under ``dn_`` and ``enc_`` the denoising's and the proposals'."""
         self.accept_loaded_weights()
         head, samples = self.bbox_head, batch_data_samples
-        noisy, blocked, first = self.denoising and self.denoising(samples), None, 0
+        noisy, attn_mask, first = self.denoising and self.denoising(samples), None, 0
         with self.in_precision(batch_inputs):
             memory = self.encode(batch_inputs, padding_mask(batch_inputs, samples))
             content, anchors, proposals = self.queries(memory)
             if noisy:
-                blocked, first = noisy.blocked(content.shape[1]), len(noisy.groups)
+                attn_mask, first = noisy.attn_mask(content.shape[1]), len(noisy.groups)
                 content = torch.cat([noisy.content, content], 1)
                 anchors = torch.cat([noisy.anchors[..., : anchors.shape[2]], anchors], 1)
-            outputs = self.decoder(content, anchors, memory, head.fc_reg, blocked)
+            outputs = self.decoder(content, anchors, memory, head.fc_reg, attn_mask)
 
         losses = head.loss(*(output[:, :, first:] for output in outputs), samples)
         if noisy:

@@ -35,14 +35,14 @@ class DecoderLayer(nn.Module):
         content: Tensor,
         query_pos: Tensor,
         memory: Memory,
-        blocked: Tensor | None = None,
+        attn_mask: Tensor | None = None,
         **where: Any,
     ) -> Tensor:
         """`where` is what this kind of cross-attention takes besides, to know where to look.
-        `blocked` [Q, Q] is True where one query may not see another.
+        `attn_mask` [Q, Q] is True where one query may not see another.
         """
         content = self.self_attn(
-            query=content, key=content, query_pos=query_pos, key_pos=query_pos, attn_mask=blocked
+            query=content, key=content, query_pos=query_pos, key_pos=query_pos, attn_mask=attn_mask
         )
         content = self.cross_attn(
             query=self.norms[0](content),

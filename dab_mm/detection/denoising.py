@@ -22,7 +22,7 @@ class NoisyQueries(NamedTuple):
     pairs: Tensor  # [3, groups * G]: image, slot, and true box counted through the batch
     groups: Tensor  # [N]
 
-    def blocked(self, num_ordinary: int) -> Tensor:
+    def attn_mask(self, num_ordinary: int) -> Tensor:
         """The self-attention's mask, these queries first: a group is seen only by itself."""
         groups = torch.cat([self.groups, self.groups.new_full((num_ordinary,), -1)])
         return (groups[:, None] != groups) & (groups >= 0)

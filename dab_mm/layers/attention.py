@@ -27,10 +27,10 @@ class DotProductAttention(nn.Module):
         key: Tensor,
         value: Tensor,
         padding: Tensor | None,
-        blocked: Tensor | None = None,
+        attn_mask: Tensor | None = None,
     ) -> Tensor:
         query, key, value = (_split_heads(x, self.num_heads) for x in (query, key, value))
-        return attend(query, key, value, padding, self.dropout if self.training else 0.0, blocked)
+        return attend(query, key, value, padding, self.dropout if self.training else 0.0, attn_mask)
 
 
 def _split_heads(x: Tensor, num_heads: int) -> Tensor:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from dab_mm.ops.cpu.memory import empty
 from dab_mm.ops.gather import gather
 from dab_mm.ops.linear import linear
-from dab_mm.ops.memory import empty
 from dab_mm.ops.transfer import upload
 
 

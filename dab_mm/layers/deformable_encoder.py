@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from dab_mm.layers.deformable_attention import MultiScaleDeformableAttention
 from dab_mm.layers.encoder import build_norm
 from dab_mm.layers.tokens import PyramidTokens
+from dab_mm.ops.cpu.memory import in_parts
 from dab_mm.ops.fast_path import fast_dtype
 from dab_mm.ops.gather import Sizes
-from dab_mm.ops.memory import in_parts
 from dab_mm.registry import MODELS, PartConfig, build_part
 
 _NUMBERS_AT_ONCE = 2**21  # so that a layer's intermediate results need no fresh memory

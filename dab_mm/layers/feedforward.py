@@ -5,7 +5,7 @@ from itertools import pairwise
 from mmcv.cnn import build_activation_layer
 from torch import Tensor, nn
 
-from dab_mm.ops.dropout import drop
+from dab_mm.ops.cpu.dropout import drop
 from dab_mm.ops.fast_path import fast_dtype
 from dab_mm.ops.linear import linear
 from dab_mm.ops.prelu import prelu

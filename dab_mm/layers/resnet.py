@@ -8,7 +8,7 @@ from mmdet.models.backbones import resnet
 from torch import Tensor, nn
 
 from dab_mm.ops.convolution import fused_conv
-from dab_mm.ops.convolution_methods import Geometry
+from dab_mm.ops.cpu.convolution_methods import Geometry
 from dab_mm.ops.fast_path import fast_dtype
 from dab_mm.registry import MODELS
 

@@ -9,9 +9,9 @@ import torch
 from mmengine.logging import print_log
 from torch import Tensor
 
-from dab_mm.compat.mmcv_cuda import has_cuda_operators
 from dab_mm.compat.torch_modes import is_recording_graph
 from dab_mm.errors import InputError
+from dab_mm.ops.cuda.mmcv_operators import has_cuda_operators
 
 CHOICE = "DAB_MM_BACKEND"  # the environment variable
 

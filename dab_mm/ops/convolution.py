@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dab_mm.ops.convolution_methods import Geometry, best_method
+from dab_mm.ops.cpu.convolution_methods import Geometry, best_method
+from dab_mm.ops.cpu.memory import as_map, pixels
 from dab_mm.ops.fast_path import fast_dtype, needs_grad
 from dab_mm.ops.linear import relu_gradient
-from dab_mm.ops.memory import as_map, pixels
 
 
 def conv_and_relu(x: Tensor, conv: Any) -> Tensor:

@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.modules.utils import _pair
 
-from dab_mm.compat import mmcv_cuda
-from dab_mm.ops import gather_numba
 from dab_mm.ops.backends import Backend, choose_backend
+from dab_mm.ops.cpu import gather_kernel
+from dab_mm.ops.cpu.memory import empty, zeros
+from dab_mm.ops.cpu.products import product
+from dab_mm.ops.cuda import mmcv_operators
 from dab_mm.ops.gather import Sizes, as_sizes, at_least_float32, defused, gather, level_table
 from dab_mm.ops.linear import linear
-from dab_mm.ops.memory import empty, zeros
-from dab_mm.ops.products import product
 
 Pair = int | tuple[int, ...]
 
@@ -65,7 +65,7 @@ def modulated_deform_conv2d(
         offset, mask = defused(offset, mask, axis=3)
         settings = stride, padding, dilation, groups, deform_groups
         tensors = input, offset.flatten(1, 3), mask.flatten(1, 2), weight, bias
-        return mmcv_cuda.deformable_conv(*tensors, settings=settings)
+        return mmcv_operators.deformable_conv(*tensors, settings=settings)
 
     grid = torch.broadcast_tensors(tap_columns[None, :, None, :], tap_rows[:, None, :, None])
     points = offset.permute(0, 4, 5, 2, 1, 3).flip(-1) + torch.stack(grid, -1).view(*size, -1, 1, 2)
@@ -96,9 +96,9 @@ def convolve_at(
     value = input.flatten(2).transpose(1, 2).unflatten(2, (groups, input.shape[1] // groups))
     points, mask = points[..., None, None, :], mask[..., None, None]
     matrix = weight.permute(0, 2, 3, 1).flatten(1)
-    if choose_backend(input, points) is Backend.NUMBA and value.shape[3] % gather_numba.LANES == 0:
+    if choose_backend(input, points) is Backend.NUMBA and value.shape[3] % gather_kernel.LANES == 0:
         where = level_table(sizes, input), points.float().contiguous(), mask.float().contiguous()
-        output = _ConvInParts.apply(gather_numba.readable(value), *where, matrix)
+        output = _ConvInParts.apply(gather_kernel.readable(value), *where, matrix)
         return output if bias is None else output.add_(bias)
     samples = gather(value, sizes, points.flatten(1, 2), mask.flatten(1, 2), normalised=False)
     return linear(samples.unflatten(1, (outputs, taps)).flatten(2), matrix, bias)
@@ -122,7 +122,7 @@ class _ConvInParts(torch.autograd.Function):
         output = empty(mask, *mask.shape[:2], len(matrix))
         for part in _parts(mask, matrix):
             where = points[part].flatten(0, 1)[None], mask[part].flatten(0, 1)[None]
-            samples = gather_numba.gather(value[part[0], None], levels, *where, False)
+            samples = gather_kernel.gather(value[part[0], None], levels, *where, False)
             output[part] = linear(samples.view(-1, matrix.shape[1]), matrix)
         return output
 
@@ -136,11 +136,11 @@ class _ConvInParts(torch.autograd.Function):
         for part in _parts(mask, matrix):
             where = points[part].flatten(0, 1)[None], mask[part].flatten(0, 1)[None]
             arguments = value[part[0], None], levels, *where, False
-            samples = gather_numba.gather(*arguments)
+            samples = gather_kernel.gather(*arguments)
             seen = samples.view(-1, matrix.shape[1])
             product(grad[part].T, seen, addend=grad_matrix, out=grad_matrix)
             grad_samples = linear(grad[part], matrix.T).float().view_as(samples)
-            of_points, of_mask = gather_numba.gather_backward(
+            of_points, of_mask = gather_kernel.gather_backward(
                 *arguments, grad_samples, grad_value[part[0], None]
             )
             grad_points[part] = of_points.view_as(points[part])

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dab_mm.compat import mmcv_cuda
 from dab_mm.ops.backends import Backend, choose_backend
-from dab_mm.ops.memory import zeros
+from dab_mm.ops.cpu.memory import zeros
+from dab_mm.ops.cuda import mmcv_operators
 from dab_mm.ops.transfer import upload
 
 Sizes = Sequence[Sequence[int]]  # each level's height and width
@@ -57,7 +57,8 @@ def gather(
 
     backend = choose_backend(value, points)
     if backend in (Backend.NUMBA, Backend.TRITON):
-        kernel: Any = import_module(f"dab_mm.ops.gather_{backend.name.lower()}")
+        device = "cpu" if backend is Backend.NUMBA else "cuda"
+        kernel: Any = import_module(f"dab_mm.ops.{device}.gather_kernel")
         where = level_table(sizes, value), points.float().contiguous(), weights.float().contiguous()
         return _Gather.apply(kernel, kernel.readable(value), *where, normalised)[
             ..., : value.shape[3]
@@ -67,7 +68,9 @@ def gather(
     if not normalised:
         points = (points + 0.5) / widths_and_heights(sizes, points)[:, None]
     if backend is Backend.MMCV:
-        joined = mmcv_cuda.deformable_attention(value, level_table(sizes, value), points, weights)
+        joined = mmcv_operators.deformable_attention(
+            value, level_table(sizes, value), points, weights
+        )
         return joined.unflatten(-1, value.shape[2:])
     return _gather_by_grid_sample(value, sizes, points, weights)
 

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from dab_mm.ops.cpu.memory import empty
+from dab_mm.ops.cpu.products import product, rounded_product, takes_rounded
 from dab_mm.ops.fast_path import fast_dtype, needs_grad
-from dab_mm.ops.memory import empty
-from dab_mm.ops.products import product, rounded_product, takes_rounded
 
 # Below this many multiplications, the cost of a call outweighs its speed.
 _SMALLEST_PRODUCT = 2**22

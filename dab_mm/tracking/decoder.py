@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from dab_mm.layers import FFN, Dropout, Linear, PyramidTokens
 from dab_mm.layers.deformable_encoder import DeformableLayer
-from dab_mm.ops.memory import recomputed
+from dab_mm.ops.cpu.memory import recomputed
 from dab_mm.registry import MODELS, PartConfig
 
 # From queries [B, Q, D] and their reference points [B, Q, levels, 2] to every layer's output.

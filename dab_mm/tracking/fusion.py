@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from dab_mm.layers import ModulatedDeformConv
 from dab_mm.layers.cells import LazyMap
+from dab_mm.ops.cpu.memory import empty_map, recomputed
 from dab_mm.ops.fast_path import fast_dtype, needs_grad
-from dab_mm.ops.memory import empty_map, recomputed
 from dab_mm.registry import MODELS
 
 

@@ -11,12 +11,12 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
-from dab_mm.ops.blocks import LANES, LINE, multiply
-from dab_mm.ops.kernels import inlined, kernel, launch, scratch, share
-from dab_mm.ops.memory import empty, empty_map, pixels
-from dab_mm.ops.products import product, transposed
-from dab_mm.ops.vectors import load, prefetch, rectified, store, zeros
-from dab_mm.ops.winograd_transforms import TAPS, collect, distribute, spread_pixels, spread_taps
+from dab_mm.ops.cpu.blocks import LANES, LINE, multiply
+from dab_mm.ops.cpu.kernels import inlined, kernel, launch, scratch, share
+from dab_mm.ops.cpu.memory import empty, empty_map, pixels
+from dab_mm.ops.cpu.products import product, transposed
+from dab_mm.ops.cpu.vectors import load, prefetch, rectified, store, zeros
+from dab_mm.ops.cpu.winograd_transforms import TAPS, collect, distribute, spread_pixels, spread_taps
 
 _TILES_AT_ONCE = 48
 

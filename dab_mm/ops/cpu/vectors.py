@@ -15,7 +15,7 @@ from numba import types
 from numba.core.cgutils import get_or_insert_function, pointer_add, unpack_tuple, voidptr_t
 from numba.extending import intrinsic, models, overload, register_model
 
-from dab_mm.ops.kernels import FREEDOMS
+from dab_mm.ops.cpu.kernels import FREEDOMS
 
 _FLOAT, _INTEGER = ir.FloatType(), ir.IntType(32)
 _CELL = types.UniTuple(types.intp, 2)

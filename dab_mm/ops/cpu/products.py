@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from dab_mm.compat.openmp import START_TEAM
-from dab_mm.ops.blocks import COLUMNS, FEATURES, LANES, copy, multiply_and_add
-from dab_mm.ops.kernels import inlined, kernel, launch, scratch, share
-from dab_mm.ops.memory import converted, empty
+from dab_mm.ops.cpu.blocks import COLUMNS, FEATURES, LANES, copy, multiply_and_add
+from dab_mm.ops.cpu.kernels import inlined, kernel, launch, scratch, share
+from dab_mm.ops.cpu.memory import converted, empty
 
 # A block of the second factor stays in a core's cache while the rows of the first pass by.
 _BLOCK = 2**17 if LANES == 64 else 2**16

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dab_mm.ops import winograd
-from dab_mm.ops.memory import as_map, converted, empty_map, pixels
-from dab_mm.ops.products import product, transposed
+from dab_mm.ops.cpu import winograd
+from dab_mm.ops.cpu.memory import as_map, converted, empty_map, pixels
+from dab_mm.ops.cpu.products import product, transposed
 
 LARGE = 2**24  # bytes of an output for which recycled memory is worth clearing
 

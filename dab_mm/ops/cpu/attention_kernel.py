@@ -12,10 +12,10 @@ from numba import float32
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dab_mm.ops.blocks import COLUMNS, LANES, OFF, accumulate, copy, multiply, multiply_and_add
-from dab_mm.ops.dropout import survivors
-from dab_mm.ops.kernels import inlined, kernel, launch, scratch, share
-from dab_mm.ops.vectors import exp2, highest, larger, load, store, total, zeros
+from dab_mm.ops.cpu.blocks import COLUMNS, LANES, OFF, accumulate, copy, multiply, multiply_and_add
+from dab_mm.ops.cpu.dropout import survivors
+from dab_mm.ops.cpu.kernels import inlined, kernel, launch, scratch, share
+from dab_mm.ops.cpu.vectors import exp2, highest, larger, load, store, total, zeros
 
 _QUERIES_AT_ONCE = 48
 
@@ -32,12 +32,12 @@ def attend(
     value: Tensor,
     key_padding: Tensor | None,
     dropout: float,
-    blocked: Tensor | None,
+    attn_mask: Tensor | None,
 ) -> Tensor:
-    """`key_padding` [B, S] is True at keys to leave out, and `blocked` [Q, S] at pairs."""
+    """`key_padding` [B, S] is True at keys to leave out, and `attn_mask` [Q, S] at pairs."""
     query, key, value = map(_readable, (query, key, value))
     key_bias = _bias(key_padding, len(key), key)
-    pair_bias = _bias(blocked, 0 if blocked is None else query.shape[2], key)
+    pair_bias = _bias(attn_mask, 0 if attn_mask is None else query.shape[2], key)
     kept = survivors(key, *query.shape[:3], key_bias.shape[1] if dropout else 0, dropout=dropout)
     output = _Attention.apply(query, key, value, key_bias, pair_bias, kept.view(torch.uint8))
     return output / (1 - dropout) if dropout else output

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dab_mm.compat.numba_team import in_parallel
+from dab_mm.ops.cpu.threads import in_parallel
 
 # All of `fastmath=True` but its promise that no value is NaN or infinite.
 FREEDOMS = ("contract", "reassoc", "nsz")

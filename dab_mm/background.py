@@ -10,7 +10,7 @@ from dab_mm.compat.openmp import work_alone
 Item = TypeVar("Item")
 
 
-def ahead(items: Iterator[Item]) -> Iterator[Item]:
+def prefetch(items: Iterator[Item]) -> Iterator[Item]:
     """`items`, each made on another thread while the one before it is in use."""
     with ThreadPoolExecutor(1, initializer=work_alone) as reader:
         upcoming = reader.submit(next, items, None)
@@ -20,7 +20,7 @@ def ahead(items: Iterator[Item]) -> Iterator[Item]:
 
 
 @contextmanager
-def behind(write: Callable[..., object]) -> Iterator[Callable[..., None]]:
+def in_background(write: Callable[..., object]) -> Iterator[Callable[..., None]]:
     """A form of `write` that waits only for its previous call. Ctrl-C cuts no call short."""
     writer = ThreadPoolExecutor(1, initializer=work_alone)
     last: Future = writer.submit(int)
@@ -39,5 +39,5 @@ def behind(write: Callable[..., object]) -> Iterator[Callable[..., None]]:
 
 def uninterrupted(step: Callable[[], object]) -> None:
     """Run `step` to its end. Ctrl-C takes effect afterwards."""
-    with behind(step) as start:
+    with in_background(step) as start:
         start()

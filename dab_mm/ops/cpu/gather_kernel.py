@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from numba import float32, int32, uint64
 from torch import Tensor
 
-from dab_mm.ops.kernels import inlined, kernel, launch, share
-from dab_mm.ops.memory import empty
-from dab_mm.ops.vectors import load, store, total, zeros
+from dab_mm.ops.cpu.kernels import inlined, kernel, launch, share
+from dab_mm.ops.cpu.memory import empty
+from dab_mm.ops.cpu.vectors import load, store, total, zeros
 
 LANES = 16
 _ZERO, _HALF, _ONE, _TWO = map(np.float32, (0, 0.5, 1, 2))

@@ -6,9 +6,9 @@ They evaluate polynomials at 0, ±A, ±B and infinity: points that round less th
 
 from typing import Any
 
-from dab_mm.ops.blocks import LANES
-from dab_mm.ops.kernels import inlined
-from dab_mm.ops.vectors import load, store
+from dab_mm.ops.cpu.blocks import LANES
+from dab_mm.ops.cpu.kernels import inlined
+from dab_mm.ops.cpu.vectors import load, store
 
 A, B = 0.5**0.5, 2**0.5
 _POINTS = (-2 / 3, A), (-2 / 3, -A), (1 / 6, B), (1 / 6, -B)

@@ -7,8 +7,8 @@ import numpy as np
 from numba import uint64
 from numba.core.codegen import get_host_cpu_features
 
-from dab_mm.ops.kernels import inlined, kernel
-from dab_mm.ops.vectors import load, multiply_add, prefetch, rectified, store, transpose, zeros
+from dab_mm.ops.cpu.kernels import inlined, kernel
+from dab_mm.ops.cpu.vectors import load, multiply_add, prefetch, rectified, store, transpose, zeros
 
 FEATURES = get_host_cpu_features()
 # The sums for six rows and so many columns just fit the registers.

@@ -1,0 +1,1 @@
+"""The deformable operators on a GPU: our Triton kernel, and those that mmcv was compiled with."""
