@@ -15,7 +15,7 @@ from dab_mm.ops.convolution import fused_conv
 from dab_mm.ops.cpu import winograd
 from dab_mm.ops.cpu.convolution_methods import LARGE, Geometry
 from dab_mm.ops.cpu.dropout import survivors
-from dab_mm.ops.cpu.products import product, takes_rounded
+from dab_mm.ops.cpu.products import product, supports_bfloat16
 from dab_mm.ops.fast_path import fast_dtype
 from dab_mm.ops.linear import linear
 from dab_mm.ops.prelu import prelu
@@ -104,7 +104,7 @@ def test_a_linear_layer_that_doesnt_fit_is_refused(shapes, precision):
 @pytest.mark.parametrize("inputs", [130, 2304])
 def test_in_bfloat16_only_a_linear_layers_factors_are_rounded(inputs):
     x, weight, bias = torch.randn(2, 301, inputs), torch.randn(96, inputs), torch.randn(96)
-    if not takes_rounded(x, weight, bias):
+    if not supports_bfloat16(x, weight, bias):
         pytest.skip("needs AVX-512's bfloat16, and no AMX")
     with torch.autocast("cpu"):
         found = linear(x, weight, bias, relu=True)
@@ -152,7 +152,7 @@ def test_winograd_convolution(size, channels, threads):
     x = torch.randn(size[0], channels[1], *size[1:]).contiguous(memory_format=torch.channels_last)
     weight, bias = torch.randn(*channels, 3, 3), torch.randn(channels[0])
     fast = partial(fused_conv, geometry=Geometry(*[(1, 1)] * 3, 1), shortcut=None)
-    assert winograd.pays(x, weight)
+    assert winograd.is_faster(x, weight)
     with on_threads(threads):
         assert_same_function(
             partial(fast, relu=False), partial(F.conv2d, padding=1), x, weight, bias

@@ -21,7 +21,7 @@ def attend(
     heads joined, [B, Q, heads * V].
     """
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    if fast_dtype(query) and dropout < 1 and attention_kernel.takes(query, key, value):
+    if fast_dtype(query) and dropout < 1 and attention_kernel.supports(query, key, value):
         heads = attention_kernel.attend(query, key, value, key_padding, dropout, attn_mask)
         heads = heads.to(value.dtype)
     else:

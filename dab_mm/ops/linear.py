@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dab_mm.ops.cpu.memory import empty
-from dab_mm.ops.cpu.products import product, rounded_product, takes_rounded
+from dab_mm.ops.cpu.products import bfloat16_product, product, supports_bfloat16
 from dab_mm.ops.fast_path import fast_dtype, needs_grad
 
 # Below this many multiplications, the cost of a call outweighs its speed.
@@ -21,8 +21,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = F
         tracked = needs_grad(x, weight, bias)
         if dtype == torch.float32:
             return (_Linear.apply if tracked else _forward)(x, weight, bias, relu)
-        if not tracked and weight.dtype == torch.float32 and takes_rounded(x, weight, bias):
-            y = rounded_product(x.reshape(-1, x.shape[-1]), weight, bias, relu)
+        if not tracked and weight.dtype == torch.float32 and supports_bfloat16(x, weight, bias):
+            y = bfloat16_product(x.reshape(-1, x.shape[-1]), weight, bias, relu)
             return y.view(*x.shape[:-1], -1)
     y = F.linear(x, weight, bias)
     return F.relu(y, inplace=not y.requires_grad) if relu else y

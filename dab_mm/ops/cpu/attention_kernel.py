@@ -20,7 +20,7 @@ from dab_mm.ops.cpu.vectors import exp2, highest, larger, load, store, total, ze
 _QUERIES_AT_ONCE = 48
 
 
-def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
+def supports(query: Tensor, key: Tensor, value: Tensor) -> bool:
     batch, heads, _, width = query.shape
     fit = key.shape == (batch, heads, value.shape[2], width) and value.shape[:2] == (batch, heads)
     return fit and key.numel() > 0 and not (width % COLUMNS or value.shape[3] % COLUMNS)

@@ -42,7 +42,7 @@ def best_method(x: Tensor, weight: Tensor, geometry: Geometry, has_shortcut: boo
         method = OneDNN
     elif is_pointwise and x.dtype == torch.float32:
         method = Pointwise
-    elif geometry == _SAME_SIZE and not has_shortcut and winograd.pays(x, weight):
+    elif geometry == _SAME_SIZE and not has_shortcut and winograd.is_faster(x, weight):
         method = Winograd
     else:
         method = OneDNN if geometry.stride == (1, 1) else Strided

@@ -52,7 +52,7 @@ def product(
     return y
 
 
-def rounded_product(a: Tensor, b: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+def bfloat16_product(a: Tensor, b: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
     """``relu(a @ b.T + bias)`` in float32, of `a` and `b` rounded to bfloat16."""
     a, b = (converted(x, torch.bfloat16) for x in (a, b))
     y = empty(a, len(a), len(b), dtype=torch.float32)
@@ -62,7 +62,7 @@ def rounded_product(a: Tensor, b: Tensor, bias: Tensor | None, relu: bool) -> Te
     return y
 
 
-def takes_rounded(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def supports_bfloat16(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     outputs, inputs = weight.shape
     fit = x.shape[-1] == inputs and (bias is None or bias.shape == (outputs,))
     return _ROUNDING_PAYS and fit and not (inputs % 2 or outputs % COLUMNS)

@@ -21,7 +21,7 @@ from dab_mm.ops.cpu.winograd_transforms import TAPS, collect, distribute, spread
 _TILES_AT_ONCE = 48
 
 
-def pays(x: Tensor, weight: Tensor) -> bool:
+def is_faster(x: Tensor, weight: Tensor) -> bool:
     """Whether `convolve` takes these, on enough pixels to repay transforming the kernel."""
     channels, kernel = weight.shape[:2], weight.shape[2:]
     fits = x.dtype == torch.float32 and kernel == (3, 3) and not any(n % 64 for n in channels)
