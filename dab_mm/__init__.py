@@ -10,19 +10,20 @@ from dab_mm import compat
 from dab_mm.errors import InputError
 
 if TYPE_CHECKING:
-    from dab_mm.apis.detector import Detections, Detector
+    from dab_mm.apis.detector import Detector
     from dab_mm.apis.models import load_model
-    from dab_mm.apis.tracker import Tracker, Tracks
+    from dab_mm.apis.results import Detections, Tracks
+    from dab_mm.apis.tracker import Tracker
 
 __all__ = ["Detections", "Detector", "InputError", "Tracker", "Tracks", "load_model"]
 __version__ = "0.1.0"
 
 _LAZY_NAMES = {
     "load_model": "models",
-    "Detections": "detector",
+    "Detections": "results",
     "Detector": "detector",
     "Tracker": "tracker",
-    "Tracks": "tracker",
+    "Tracks": "results",
 }
 
 compat.install()

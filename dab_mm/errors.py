@@ -17,7 +17,7 @@ def some_of(names: Iterable[object], limit: int = 4) -> str:
 
 
 @contextmanager
-def gathered_faults() -> Iterator[Callable[[Callable], Any]]:
+def collecting_errors() -> Iterator[Callable[[Callable], Any]]:
     """Gives a function that runs a step and notes its fault. The block ends with all of them."""
     faults: dict[str, None] = {}
 
@@ -31,6 +31,11 @@ def gathered_faults() -> Iterator[Callable[[Callable], Any]]:
     yield check
     if faults:
         raise InputError("\n".join(faults))
+
+
+def require_score_threshold(score_thr: float | None) -> None:
+    if score_thr is not None and not 0 <= score_thr <= 1:
+        raise InputError(f"a score threshold must be between 0 and 1, not {score_thr}")
 
 
 def not_finite(samples: Iterable[Any]) -> FloatingPointError:

@@ -139,7 +139,7 @@ def test_no_command_runs_code_from_a_checkpoint(trap, checkpoints, shapes, tmp_p
         cfg.test_dataloader.num_workers
     ) = 0
     cfg.dump("config.py")
-    monkeypatch.setattr("dab_mm.apis.export.export_onnx", lambda *_: exit("loaded"))
+    monkeypatch.setattr("dab_mm.commands.export.export_onnx", lambda *_: exit("loaded"))
 
     tool, image = ["config.py", "--data", str(shapes)], str(shapes / "images/val_0.png")
     for arguments in (

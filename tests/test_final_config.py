@@ -1,5 +1,6 @@
 """From a config, data and options to the final config."""
 
+import json
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -109,6 +110,17 @@ def test_the_plan_follows_the_users_number_of_steps(shapes):
     options = Options(data=shapes, overrides={"train_cfg.max_iters": 600})
     cfg = final_config(read_config(RECIPE), options)
     assert cfg.train_cfg.val_interval == cfg.default_hooks.checkpoint.interval == 150
+
+
+@pytest.mark.parametrize("num_boxes, num_queries", [(200, 300), (10_000, 5000)])
+def test_the_plan_has_queries_for_a_crowd_as_far_as_memory_allows(num_boxes, num_queries, tmp_path):
+    image = dict(id=1, file_name="a.png", width=900, height=900)
+    boxes = [dict(image_id=1, category_id=1, bbox=[0, 0, 9, 9])] * num_boxes
+    coco = dict(images=[image], annotations=boxes, categories=[dict(id=1, name="cell")])
+    (tmp_path / "annotations").mkdir()
+    (tmp_path / "annotations/train.json").write_text(json.dumps(coco))
+    model = final_config(read_config(RECIPE), Options(data=tmp_path)).model
+    assert model.num_queries == model.test_cfg.max_per_img == num_queries
 
 
 @pytest.mark.parametrize("own_merging", [False, True])

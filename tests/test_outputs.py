@@ -312,7 +312,9 @@ def test_the_users_files_are_never_changed(
 
     def run_and_check(users, is_refused):
         with pytest.MonkeyPatch.context() as patch:  # a real export takes seconds
-            patch.setattr("dab_mm.commands.convert.export", lambda _, to, __: to.write_text("net"))
+            patch.setattr(
+                "dab_mm.commands.export._write_and_check", lambda _, to, __: to.write_text("net")
+            )
             status = 0
             try:
                 run(command, *arguments)

@@ -258,7 +258,7 @@ def test_a_data_sets_bad_images_are_all_named_at_once(tmp_path):
 
 def test_the_check_is_repeated_only_after_a_change(logged, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(image_check, "_FEWEST_BYTES_TO_REMEMBER", 0)
+    monkeypatch.setattr(image_check, "_MIN_BYTES_TO_CACHE", 0)
     write_cut_jpeg(path := tmp_path / "a.jpg", 0.95)
     require_images([(str(path), None)], "labels")
     with monkeypatch.context() as patch:

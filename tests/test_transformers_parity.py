@@ -13,10 +13,10 @@ from torch.testing import assert_close
 from torchvision.ops import box_convert, box_iou
 
 import dab_mm
-from dab_mm.apis.export import _metadata
 from dab_mm.checkpoints.backbone import PretrainedBackbone
 from dab_mm.checkpoints.reading import read_checkpoint
 from dab_mm.cli import main
+from dab_mm.commands.export import _metadata
 from dab_mm.config_files import read_config
 from dab_mm.layers.tokens import padding_mask
 from dab_mm.training.config import Options, final_config

@@ -1,7 +1,6 @@
 """Detecting objects, with no knowledge of MMDetection."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from logging import WARNING
 from pathlib import Path
 from typing import Any, overload
@@ -11,45 +10,20 @@ import torch
 from mmengine import Config
 from mmengine.logging import print_log
 
-from dab_mm.apis.predictor import Predictor, check_score
+from dab_mm.apis.predictor import Predictor
+from dab_mm.apis.results import Detections
 from dab_mm.background import prefetch
 from dab_mm.data.footage import open_footage
 from dab_mm.data.images import ImageSource, as_bgr
-from dab_mm.errors import InputError
-from dab_mm.visualization.boxes import draw_detections
+from dab_mm.errors import InputError, require_score_threshold
 from dab_mm.visualization.explanations import explain_detection
 
-PICTURE_SCORE_THR = 0.3
 GPU_BATCH_SIZE = 8
 _BATCHES_SORTED_TOGETHER = 4
 
 
-@dataclass(frozen=True, eq=False)
-class Detections:
-    """The N objects found in one image, the best first."""
-
-    boxes: np.ndarray  # [N, 4]: left, top, right, bottom, in the image's pixels
-    scores: np.ndarray
-    labels: np.ndarray  # indices into `classes`
-    classes: tuple[str, ...] = field(repr=False)
-    image: np.ndarray = field(repr=False)  # BGR
-
-    def __len__(self) -> int:
-        return len(self.scores)
-
-    @property
-    def names(self) -> list[str]:
-        return [self.classes[label] for label in self.labels]
-
-    def plot(self, score_thr: float = PICTURE_SCORE_THR) -> np.ndarray:
-        """A BGR copy of the image, with the boxes of at least this score."""
-        shown = self.scores >= score_thr
-        columns = self.boxes[shown], self.scores[shown], self.labels[shown]
-        return draw_detections(self.image, *columns, self.classes)
-
-
 class Detector:
-    """Finds objects in files, PIL images, or uint8 arrays in OpenCV's BGR order.
+    """Finds objects in files, PIL images, or uint8 arrays [H, W, 3] in OpenCV's BGR order.
 
     Args:
         checkpoint: This and the next three are as for `load_model`.
@@ -68,9 +42,9 @@ class Detector:
         score_thr: float = 0.0,
         batch_size: int | None = None,
     ) -> None:
-        check_score(score_thr)
+        require_score_threshold(score_thr)
         self._predictor = Predictor(checkpoint, config, device, precision, classes)
-        if self._predictor.tracks:
+        if self._predictor.is_tracker:
             raise InputError(
                 f"{checkpoint}: is a tracker's checkpoint, for Tracker and dab-mm track"
             )
@@ -112,7 +86,8 @@ class Detector:
 
     def _detect(self, group: list[tuple[np.ndarray, dict]]) -> list[Detections]:
         """Images of like shape share a batch, so that little of it is padding."""
-        order = sorted(range(len(group)), key=lambda i: group[i][0].shape[0] / group[i][0].shape[1])
+        aspect_ratios = [image.shape[0] / image.shape[1] for image, _ in group]
+        order = sorted(range(len(group)), key=aspect_ratios.__getitem__)
         results = {}
         for start in range(0, len(order), self.batch_size):
             batch = order[start : start + self.batch_size]

@@ -1,4 +1,4 @@
-"""From a checkpoint to a model, or to a checkpoint of ours."""
+"""From a checkpoint to a model."""
 
 import copy
 from pathlib import Path
@@ -56,9 +56,12 @@ def load_model(
     if faults := stored.load_into(model, cfg.model):
         raise misfit_error(stored.source, faults)
 
-    classes = stored.classes or tuple(
-        map(str, range(getattr(model, "detector", model).bbox_head.num_classes))
-    )
+    classes = stored.classes or _numbered_classes(model)
     set_classes(cfg, classes)
     model.cfg, model.dataset_meta = cfg, {"classes": classes}
     return model.to(device).eval()
+
+
+def _numbered_classes(model: BaseModel) -> tuple[str, ...]:
+    head = getattr(model, "detector", model).bbox_head
+    return tuple(map(str, range(head.num_classes)))

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from mmcv.transforms import Compose
+from mmdet.structures import DetDataSample
 from mmengine import Config, DefaultScope
 from mmengine.dataset import pseudo_collate
+from mmengine.structures import InstanceData
 
 from dab_mm.apis.models import load_model
 from dab_mm.data.clip import common_name
@@ -28,37 +30,40 @@ class Predictor:
     ) -> None:
         self.model = load_model(checkpoint, config, device, precision)
         self.classes: tuple[str, ...] = self.model.dataset_meta["classes"]
-        self.tracks = hasattr(self.model, "tracker")
+        self.is_tracker = hasattr(self.model, "tracker")
         self.wanted_labels = _labels_of(classes, self.classes, checkpoint)
         pipeline = datasets_of(self.model.cfg, "test")[0].pipeline
         with DefaultScope.overwrite_default_scope("mmdet"):
             self._pipeline = Compose(with_our_loader(pipeline))
 
     def prepare(self, image: np.ndarray, **metainfo: Any) -> dict[str, Any]:
-        """One BGR image as the model's data loader would give it."""
+        """One BGR image [H, W, 3], as the model's data loader would give it."""
         inputs = dict(img=image, img_id=0, img_path=None, instances=[])
-        packed = self._pipeline({k: [v] for k, v in inputs.items()} if self.tracks else inputs)
-        sample = packed["data_samples"]
-        (sample[0] if self.tracks else sample).set_metainfo(metainfo)
+        if self.is_tracker:  # its pipeline takes a list of frames
+            inputs = {key: [value] for key, value in inputs.items()}
+        packed = self._pipeline(inputs)
+        self._image_sample(packed["data_samples"]).set_metainfo(metainfo)
         return packed
 
     @torch.no_grad()
-    def predict(self, batch: Sequence[dict[str, Any]]) -> list[Any]:
-        """Each image's `DetDataSample`, with only the wanted classes."""
-        samples = self.model.test_step(pseudo_collate(batch))
-        samples = [sample[0] if self.tracks else sample for sample in samples]
-        field = "pred_track_instances" if self.tracks else "pred_instances"
-        if len(self.wanted_labels) < len(self.classes):
-            for sample in samples:
-                found = sample.get(field)
-                wanted = torch.isin(found.labels, found.labels.new_tensor(self.wanted_labels))
-                setattr(sample, field, found[wanted])
+    def predict(self, batch: Sequence[dict[str, Any]]) -> list[DetDataSample]:
+        """Each image's predictions, of the wanted classes only."""
+        outputs = self.model.test_step(pseudo_collate(batch))
+        samples = [self._image_sample(output) for output in outputs]
+        if len(self.wanted_labels) == len(self.classes):
+            return samples
+        for sample in samples:
+            if self.is_tracker:
+                sample.pred_track_instances = self._wanted(sample.pred_track_instances)
+            else:
+                sample.pred_instances = self._wanted(sample.pred_instances)
         return samples
 
+    def _image_sample(self, sample: Any) -> DetDataSample:
+        return sample[0] if self.is_tracker else sample
 
-def check_score(score_thr: float | None) -> None:
-    if score_thr is not None and not 0 <= score_thr <= 1:
-        raise InputError(f"score_thr must be between 0 and 1, not {score_thr}")
+    def _wanted(self, pred: InstanceData) -> InstanceData:
+        return pred[torch.isin(pred.labels, pred.labels.new_tensor(self.wanted_labels))]
 
 
 def _labels_of(names: Iterable[str] | None, classes: Sequence[str], source: object) -> list[int]:

@@ -1,57 +1,16 @@
 """Tracking frame by frame, with no knowledge of MMDetection."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
 import torch
-from mmdet.structures import DetDataSample
 from mmengine import Config
 
-from dab_mm.apis.predictor import Predictor, check_score
+from dab_mm.apis.predictor import Predictor
+from dab_mm.apis.results import Tracks
 from dab_mm.data.images import ImageSource, as_bgr
-from dab_mm.errors import InputError
+from dab_mm.errors import require_score_threshold
 from dab_mm.tracking import TransCenterTracker
-from dab_mm.visualization.explanations import explain_frame
-from dab_mm.visualization.tracks import TrackPainter
-
-
-@dataclass(frozen=True, eq=False)
-class Tracks:
-    """The N objects tracked in one frame."""
-
-    boxes: np.ndarray  # [N, 4]: left, top, right, bottom, in the frame's pixels
-    ids: np.ndarray  # from 1
-    scores: np.ndarray
-    labels: np.ndarray  # indices into `classes`
-    classes: tuple[str, ...] = field(repr=False)
-    image: np.ndarray = field(repr=False)  # BGR
-    sample: DetDataSample = field(repr=False)  # all that the model said of the frame
-
-    @classmethod
-    def of(cls, sample: DetDataSample, classes: tuple[str, ...], image: np.ndarray) -> "Tracks":
-        found = sample.pred_track_instances.numpy()
-        return cls(
-            found.bboxes, found.instances_id, found.scores, found.labels, classes, image, sample
-        )
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    @property
-    def names(self) -> list[str]:
-        return [self.classes[label] for label in self.labels]
-
-    def plot(self) -> np.ndarray:
-        """A BGR copy of the frame, with the boxes and their ids."""
-        return TrackPainter(self.classes).paint(self.image, self.boxes, self.ids, self.labels)
-
-    def explain(self) -> np.ndarray:
-        """A BGR picture of TransCenter's heatmap and displacements."""
-        if "heatmap" not in self.sample:
-            raise InputError("only TransCenter has a heatmap and displacements to explain")
-        return explain_frame(self.image, self.sample)
 
 
 class Tracker:
@@ -76,12 +35,12 @@ class Tracker:
         score_thr: float | None = None,
         frame_rate: float | None = None,
     ) -> None:
-        check_score(score_thr)
+        require_score_threshold(score_thr)
         self._predictor = Predictor(checkpoint, config, device, precision, classes)
         self.model, self.classes = self._predictor.model, self._predictor.classes
         self.reported_labels, self.frame_rate = self._predictor.wanted_labels, frame_rate
-        self._matcher = self.model.tracker if self._predictor.tracks else TransCenterTracker()
-        self._matcher.require_score(score_thr)
+        self._tracker = self.model.tracker if self._predictor.is_tracker else TransCenterTracker()
+        self._tracker.require_score(score_thr)
         self.reset()
 
     def reset(self) -> None:
@@ -93,11 +52,11 @@ class Tracker:
         self._frame_id += num_frames
 
     def update(self, frame: ImageSource) -> Tracks:
-        """Track the next frame: a file, a PIL image, or a uint8 array in OpenCV's BGR order."""
+        """Track the next frame: a file, a PIL image, or a uint8 BGR array [H, W, 3]."""
         image = as_bgr(frame)
         packed = self._predictor.prepare(image, frame_id=self._frame_id, frame_rate=self.frame_rate)
         (sample,) = self._predictor.predict([packed])
-        if not self._predictor.tracks:
-            sample.pred_track_instances = self._matcher.track(sample)
+        if not self._predictor.is_tracker:
+            sample.pred_track_instances = self._tracker.track(sample)
         self._frame_id += 1
         return Tracks.of(sample, self.classes, image)

@@ -10,7 +10,7 @@ from dab_mm.errors import InputError
 from dab_mm.weights import Weights, misfits, shapes_of
 
 # Settings that change a model's outputs but no tensor's shape, with their defaults.
-_UNSEEN_SETTINGS = {
+_SETTINGS_WITHOUT_SHAPE = {
     "backbone.dc5": False,
     "backbone.strides": [1, 2, 2, 2],
     "backbone.dilations": [1, 1, 1, 1],
@@ -58,7 +58,7 @@ class Checkpoint:
         if not (self.config and model_config):
             return []
         faults = []
-        for path, default in _UNSEEN_SETTINGS.items():
+        for path, default in _SETTINGS_WITHOUT_SHAPE.items():
             if path.startswith("data_preprocessor") and "data_preprocessor" not in model_config:
                 continue  # a tracker around the detector prepares its images
             trained = _setting(self.config["model"], path, default)

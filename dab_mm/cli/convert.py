@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from dab_mm.commands.convert import to_native
+    from dab_mm.commands.convert import convert
 
-    to_native(options.source, options.out, options.config)
+    convert(options.source, options.out, options.config)
     print(f"Wrote {options.out}")

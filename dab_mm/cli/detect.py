@@ -31,5 +31,5 @@ def run(options: Namespace) -> None:
 
     settings = shared.model_settings(options) | dict(batch_size=options.batch_size)
     explain = options.explain and options.explain - 1
-    report = detect(options.inputs, options.out, not options.no_pictures, explain, **settings)
-    shared.finish(*report)
+    outcome = detect(options.inputs, options.out, not options.no_pictures, explain, **settings)
+    shared.finish(*outcome)

@@ -17,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     if options.out.suffix != ".onnx":
         raise InputError(f"{options.out}: the name of the export must end in .onnx")
-    from dab_mm.commands.convert import to_onnx
+    from dab_mm.commands.export import export
 
-    difference = to_onnx(options.checkpoint, options.out, options.config)
+    difference = export(options.checkpoint, options.out, options.config)
     print(f"Wrote {options.out}. In ONNX Runtime it is within {difference:.0e} of PyTorch.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dab_mm.cli.signals import exit_status
+from dab_mm.errors import InputError, require_score_threshold
 
 CHECKPOINT_HELP = "ours, the authors', MMDetection's, a Hugging Face folder, or hf://OWNER/NAME"
 CONFIG_HELP = "needed where the checkpoint neither stores nor implies one"
@@ -19,8 +20,10 @@ def count(text: str) -> int:
 
 
 def score(text: str) -> float:
-    if not 0 <= float(text) <= 1:
-        raise ArgumentTypeError(f"{text} is not between 0 and 1")
+    try:
+        require_score_threshold(float(text))
+    except InputError as error:
+        raise ArgumentTypeError(error) from None
     return float(text)
 
 

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from dab_mm.apis.detector import PICTURE_SCORE_THR, Detections, Detector
+from dab_mm.apis.detector import Detector
+from dab_mm.apis.results import PICTURE_SCORE_THR, Detections
 from dab_mm.background import in_background, uninterrupted
 from dab_mm.commands.drawings import Drawings
 from dab_mm.commands.evaluate import DETECTIONS_FILE
 from dab_mm.commands.inputs import Inputs, find_inputs
-from dab_mm.commands.report import Report, fault_of, renamed_line, skipped_line
+from dab_mm.commands.outcome import Outcome, fault_of, renamed_line, skipped_line
 from dab_mm.data.coco_writer import coco_writer
 from dab_mm.data.image_formats import format_by_name
 from dab_mm.data.images import picture_name
@@ -39,7 +40,7 @@ class Item(NamedTuple):
 
 def detect(
     given: Sequence[Path], out: Path, pictures: bool, explain: int | None, **settings: Any
-) -> Report:
+) -> Outcome:
     """`explain` is the index of the detection to explain. `settings` are `Detector`'s."""
     inputs = find_inputs(given)
     outputs = Outputs(out, "dab-mm detect", *given)
@@ -93,7 +94,7 @@ def detect(
     summary += "".join(renamed_line(out, *names) for names in album.folders.items())
     folders = dict.fromkeys(Path(name).parts[0] for name in drawings.written)
     written = [out / name for name in (DETECTIONS_FILE, *folders)] if coco.images else []
-    return Report(summary, written, [*faults, *drawings.faults])
+    return Outcome(summary, written, [*faults, *drawings.faults])
 
 
 def _results(

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from dab_mm.commands.report import fault_of
+from dab_mm.commands.outcome import fault_of
 from dab_mm.data.images import write_image
 from dab_mm.data.video import video_writer
 from dab_mm.errors import InputError

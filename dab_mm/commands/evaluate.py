@@ -15,8 +15,8 @@ from dab_mm.errors import InputError, some_of
 from dab_mm.evaluation.coco_scores import (
     COCO_MAX_DETECTIONS,
     announce_cap,
-    evaluated,
     figures,
+    run_coco_eval,
 )
 from dab_mm.evaluation.joined_detections import joined_detections
 from dab_mm.evaluation.joined_tracks import TrackFile, join_tracks, read_tracks
@@ -59,7 +59,7 @@ def _score_detections(truth: CocoFile, results: Path, max_detections: int) -> di
     announce_cap(truth, max_detections)
     account = Account()
     found = joined_detections(results, truth, account)
-    scorer = evaluated(truth, found, [max_detections], sorted(truth.cats))
+    scorer = run_coco_eval(truth, found, [max_detections], sorted(truth.cats))
     overall, by_class = figures(scorer, truth.classes)
     return as_report(overall, classes=by_class) | account_report(account)
 

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from dab_mm.commands.report import skipped_line
+from dab_mm.commands.outcome import skipped_line
 from dab_mm.data.images import natural_order
 from dab_mm.data.media import kind_of
 from dab_mm.errors import InputError

@@ -7,7 +7,7 @@ import torch
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 
-from dab_mm.apis.tracker import Tracks
+from dab_mm.apis.results import Tracks
 from dab_mm.data import mot_file, mot_sequences
 from dab_mm.data.footage import Footage
 from dab_mm.tracking import TransCenterTracker
@@ -23,8 +23,8 @@ class ReadyDetections:
         names_file = path.with_suffix(mot_file.CLASS_NAMES_ENDING)
         self.class_names = mot_file.read_class_names(names_file) if names_file.is_file() else {}
         self.reported_labels = list(range(len(self.classes)))
-        self._matcher = TransCenterTracker()
-        self._matcher.require_score(score_thr)
+        self._tracker = TransCenterTracker()
+        self._tracker.require_score(score_thr)
 
     def track(self, number: int, image: np.ndarray) -> Tracks:
         rows = mot_file.in_frame(self.rows, number)
@@ -34,7 +34,7 @@ class ReadyDetections:
             scores=torch.from_numpy(rows["score"].copy()),
             labels=torch.from_numpy(self._categories.searchsorted(rows["category"])),
         )
-        sample.pred_track_instances = self._matcher.track(sample)
+        sample.pred_track_instances = self._tracker.track(sample)
         return Tracks.of(sample, self.classes, image)
 
     def blank_footage(self, name: str) -> Footage:

@@ -82,12 +82,12 @@ def _build_runner(cfg: Config) -> Runner:
 
 def _read_test_data(runner: Runner) -> None:
     with building_from(runner.cfg):
-        runner.build_test_loop(runner.test_loop)
+        _ = runner.test_loop  # built at its first use
 
 
 def conclude(runner: Runner) -> str | None:
     """Say how to use the model. If the run kept a best checkpoint, score that and plot the run."""
-    folder, tracks = runner.work_folder, "tracker" in runner.cfg.model
+    folder, is_tracker = runner.work_folder, "tracker" in runner.cfg.model
     keeps_best = _keeps_best(runner)
     if _ends_with_a_test(runner):
         _score_by_class(runner, folder.path / BEST)
@@ -97,13 +97,13 @@ def conclude(runner: Runner) -> str | None:
 
     lines = [f"The model is {model}"]
     if keeps_best:
-        score_name = "HOTA" if tracks else "AP"
+        score_name = "HOTA" if is_tracker else "AP"
         plot = folder.outputs.free_stem(Path(PLOT).stem, ".png") + ".png"
         with folder.writing(plot) as draft:
             plot_training(history(runner, "losses"), history(runner, "scores"), score_name, draft)
         lines.append(f"Its loss and {score_name} are plotted in {folder.path / plot}")
     if type_of(runner.cfg.model).startswith("dab_mm."):
-        command = "track {} VIDEO" if tracks else "detect {} IMAGES"
+        command = "track {} VIDEO" if is_tracker else "detect {} IMAGES"
         command = command.format(shlex.quote(str(model)))
         lines.append(f"To run it:\n\n    dab-mm {command} --out results")
     return "\n".join(["", *lines, ""])

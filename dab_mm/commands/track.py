@@ -11,11 +11,12 @@ from uuid import uuid4
 import numpy as np
 from tqdm import tqdm
 
-from dab_mm.apis.tracker import Tracker, Tracks
+from dab_mm.apis.results import Tracks
+from dab_mm.apis.tracker import Tracker
 from dab_mm.background import in_background, prefetch, uninterrupted
 from dab_mm.commands.drawings import Drawings
+from dab_mm.commands.outcome import Outcome, fault_of, renamed_line, skipped_line
 from dab_mm.commands.ready_detections import ReadyDetections
-from dab_mm.commands.report import Report, fault_of, renamed_line, skipped_line
 from dab_mm.data import mot_file, mot_sequences
 from dab_mm.data.clip import common_name
 from dab_mm.data.footage import Footage, open_footage
@@ -31,7 +32,7 @@ VIDEO, EXPLAINED = ".mp4", "_explained.mp4"
 
 def track(
     source: str, out: Path, video: bool, explain: bool, frame_rate: float | None, **settings: Any
-) -> Report:
+) -> Outcome:
     """`settings` are `Tracker`'s. If the run is cut short, the frames so far are kept."""
     # A camera never shows the same footage twice, so no run replaces an earlier recording.
     origin = source if Path(source).exists() else uuid4().hex
@@ -82,7 +83,7 @@ def track(
     summary += skipped_line(["hidden, or not a picture"] * footage.skipped)
     if files.written:
         summary += renamed_line(out, footage.name, files.stem)
-    return Report(summary, [out / name for name in files.written], [*faults, *drawings.faults])
+    return Outcome(summary, [out / name for name in files.written], [*faults, *drawings.faults])
 
 
 def _open_tracker(

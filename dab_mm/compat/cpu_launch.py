@@ -14,7 +14,7 @@ _VARIABLES = {
     "slurm": ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS"),
     "mpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE"),
 }
-_USUAL_PORT = 29500
+_DEFAULT_PORT = 29500
 
 
 def join_if_on_cpu(
@@ -28,7 +28,7 @@ def join_if_on_cpu(
     if launcher == "slurm" and "MASTER_ADDR" not in os.environ:
         command = ["scontrol", "show", "hostname", os.environ["SLURM_NODELIST"]]
         os.environ["MASTER_ADDR"] = subprocess.check_output(command, text=True).split()[0]
-    os.environ["MASTER_PORT"] = str(port or os.environ.get("MASTER_PORT", _USUAL_PORT))
+    os.environ["MASTER_PORT"] = str(port or os.environ.get("MASTER_PORT", _DEFAULT_PORT))
     distributed.init_process_group("gloo", timeout=timedelta(seconds=timeout))
 
 

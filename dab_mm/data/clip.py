@@ -66,11 +66,11 @@ def require_pixels(boxes: ArrayLike, source: object) -> None:
         )
 
 
-def composed(name: str) -> str:
+def nfc(name: str) -> str:
     """macOS stores a letter and its accent as two characters, and other systems as one."""
     return unicodedata.normalize("NFC", str(name))
 
 
 def common_name(class_name: str) -> str:
     """The name under which a class is matched between a model and a data set."""
-    return "person" if class_name == "pedestrian" else composed(class_name)
+    return "person" if class_name == "pedestrian" else nfc(class_name)

@@ -21,7 +21,7 @@ from dab_mm.data.reading import log_counts, log_once
 from dab_mm.errors import InputError, some_of
 from dab_mm.registry import DATA_SAMPLERS, DATASETS
 
-LEAST_VISIBILITY = 0.1
+MIN_VISIBILITY = 0.1
 
 
 class ClipDataset(BaseDataset, metaclass=ABCMeta):
@@ -130,7 +130,7 @@ class ClipDataset(BaseDataset, metaclass=ABCMeta):
         fates = {
             "dropped for their confidence of 0": len(rows) - len(marked),
             "dropped for their class": len(marked) - len(objects),
-            f"ignored as crowds or under {LEAST_VISIBILITY:.0%} visible": _ignored(objects).sum(),
+            f"ignored as crowds or under {MIN_VISIBILITY:.0%} visible": _ignored(objects).sum(),
         }
         log_counts(self._source, len(rows), "boxes", fates)
 
@@ -180,7 +180,7 @@ def _objects(rows: np.ndarray, clip: Clip) -> np.ndarray:
 
 
 def _ignored(rows: np.ndarray) -> np.ndarray:
-    return rows["crowd"] | (rows["visibility"] < LEAST_VISIBILITY)
+    return rows["crowd"] | (rows["visibility"] < MIN_VISIBILITY)
 
 
 def _for_tracking_and_scoring(clip: Clip, position: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from dab_mm.data.coco_file import CocoFile
 from dab_mm.data.mot_file import PERSON, new_rows, require_unique_ids
 from dab_mm.errors import InputError
 
-LEAST_VISIBLE_IOU = 0.1  # CrowdHuman: of a person's visible box with the full one
+MIN_VISIBLE_IOU = 0.1  # CrowdHuman: of a person's visible box with the full one
 
 
 def read_coco_clips(annotations: Path, image_folder: Path) -> list[Clip]:
@@ -111,4 +111,4 @@ def _hidden(full: list[float], visible: list[float] | None) -> bool:
     for axis in (0, 1):
         end = min(full[axis] + full[axis + 2], visible[axis] + visible[axis + 2])
         shared *= max(0, end - max(full[axis], visible[axis]))
-    return shared < LEAST_VISIBLE_IOU * (full[2] * full[3] + visible[2] * visible[3] - shared)
+    return shared < MIN_VISIBLE_IOU * (full[2] * full[3] + visible[2] * visible[3] - shared)

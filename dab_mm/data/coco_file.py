@@ -14,7 +14,7 @@ from typing import Any
 from mmdet.datasets.api_wrappers import COCO
 
 from dab_mm.data.clip import require_pixels
-from dab_mm.data.limits import MOST_BOXES_IN_A_FRAME
+from dab_mm.data.limits import MAX_BOXES_PER_FRAME
 from dab_mm.data.names import match_classes, match_ids
 from dab_mm.data.reading import log_once, shared_parse
 from dab_mm.errors import InputError, some_of
@@ -156,8 +156,8 @@ def _faults(coco: COCO) -> list[str]:
         ],
         "boxes of images that it doesn't list": coco.imgToAnns.keys() - coco.imgs.keys(),
         "boxes of categories that it doesn't list": coco.catToImgs.keys() - coco.cats.keys(),
-        f"images with more than {MOST_BOXES_IN_A_FRAME} boxes": [
-            key for key, boxes in coco.imgToAnns.items() if len(boxes) > MOST_BOXES_IN_A_FRAME
+        f"images with more than {MAX_BOXES_PER_FRAME} boxes": [
+            key for key, boxes in coco.imgToAnns.items() if len(boxes) > MAX_BOXES_PER_FRAME
         ],
         "categories without a name": [id for id, name in categories if name in (None, "")],
         "repeated image ids": _repeated([image["id"] for image in images]),

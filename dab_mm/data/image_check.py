@@ -18,8 +18,8 @@ from dab_mm.errors import InputError, some_of
 
 LabelledImage = tuple[str, tuple[int, int] | None]  # a path, and the width and height of its labels
 
-_FEWEST_BYTES_TO_REMEMBER = 2**25  # less is checked within a second
-_MOST_THREADS = 8
+_MIN_BYTES_TO_CACHE = 2**25  # less is checked within a second
+_MAX_THREADS = 8
 
 
 def require_images(images: Iterable[LabelledImage], source: object) -> None:
@@ -42,7 +42,7 @@ def require_images(images: Iterable[LabelledImage], source: object) -> None:
 
 def _decode_all(images: list[LabelledImage], source: object) -> list[int]:
     """The indices of the images that are cut short."""
-    with ThreadPool(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+    with ThreadPool(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
         results = pool.imap(_try_decoding, images)
         progress = tqdm(results, "Checking images", len(images), leave=False, disable=None, delay=2)
         outcomes = list(progress)
@@ -67,7 +67,7 @@ def _record_of(images: list[LabelledImage]) -> Path | None:
         identity = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         digest.update(repr((path, size, identity)).encode())
         num_bytes += status.st_size
-    if num_bytes < _FEWEST_BYTES_TO_REMEMBER:
+    if num_bytes < _MIN_BYTES_TO_CACHE:
         return None
     try:
         cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"

@@ -15,13 +15,13 @@ from mmengine.logging import print_log
 from PIL import ExifTags, Image
 
 from dab_mm.data.image_formats import format_by_name, is_image, is_thumbnail, open_image
-from dab_mm.data.limits import require_usual_shape
+from dab_mm.data.limits import require_aspect_ratio
 from dab_mm.errors import InputError, some_of
 from dab_mm.registry import TRANSFORMS
 
 ImageSource = str | Path | np.ndarray | Image.Image
 
-_DIMMEST_16_BIT_PEAK = 64  # of 255: data of 14 bits or fewer stays below
+_MIN_16_BIT_PEAK = 64  # of 255: data of 14 bits or fewer stays below
 _JPEG_FILLER = (127, 128)  # the grey that stands for missing data
 _SINGLE_PICTURE_FORMATS = ("MPO", "PSD")  # their other frames are previews or layers
 _WRITTEN_FORMATS = ("BMP", "JPEG", "PNG", "TIFF", "WEBP")
@@ -58,7 +58,7 @@ def as_bgr(source: ImageSource) -> np.ndarray:
             "an image array must be uint8 [H, W] or [H, W, 1, 3 or 4], not "
             f"{source.dtype} {list(source.shape)}"
         )
-    require_usual_shape(image.shape[:2], "an image array")
+    require_aspect_ratio(image.shape[:2], "an image array")
     return np.ascontiguousarray(np.broadcast_to(image[..., :3], (*image.shape[:2], 3)))
 
 
@@ -79,7 +79,7 @@ def decode_image(
     """
     with open_image(path) as image:
         file, stored_size = image.fp, image.size  # type: ignore[attr-defined]
-        require_usual_shape(stored_size, path)
+        require_aspect_ratio(stored_size, path)
         deep = ";16" in str(image.tile)  # type: ignore[attr-defined]
         if reduced and image.format in ("JPEG", "MPO"):
             image.draft(None, (max(image.width // 8, 1), max(image.height // 8, 1)))
@@ -145,14 +145,14 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _pixels(image: Image.Image, name: object, deep: bool = False) -> np.ndarray:
-    require_usual_shape(image.size, name)
+    require_aspect_ratio(image.size, name)
     if image.mode.startswith(("I", "F")):
         values, deep = np.asarray(image), True
         if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:
             raise InputError(f"{name}: has 32-bit pixels. Scale it to 8 bits")
         image = Image.fromarray((values >> 8).astype(np.uint8))
     rgb = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-    if deep and rgb.max() < _DIMMEST_16_BIT_PEAK:
+    if deep and rgb.max() < _MIN_16_BIT_PEAK:
         raise InputError(
             f"{name}: has 16-bit pixels but uses only the low bits, so it would be read as black. "
             "Scale it to 8 bits"

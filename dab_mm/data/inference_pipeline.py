@@ -15,20 +15,20 @@ def ensure_test_pipeline(config: Any) -> None:
     """
     if datasets_of(config, "test"):
         return
-    tracks = "tracker" in config["model"]
-    usual = read_config("_base_/mot" if tracks else "_base_/coco").to_dict()
+    is_tracker = "tracker" in config["model"]
+    base = read_config("_base_/mot" if is_tracker else "_base_/coco").to_dict()
     if validation := datasets_of(config, "val"):
         pipeline = copy.deepcopy(validation[0]["pipeline"])
     else:
-        pipeline = copy.deepcopy(config.get("test_pipeline") or usual["test_pipeline"])
+        pipeline = copy.deepcopy(config.get("test_pipeline") or base["test_pipeline"])
         if sizes := image_sizes(pipeline):
             change_sizes(pipeline, sizes[0], _size_as_trained(config, sizes[0]))
 
-    loader = usual["test_dataloader"]
+    loader = base["test_dataloader"]
     loader["dataset"] = dict(type=loader["dataset"]["type"], test_mode=True, pipeline=pipeline)
     config["test_dataloader"] = loader
     config["test_cfg"] = dict(type="TestLoop")
-    config["test_evaluator"] = dict(type=usual["test_evaluator"]["type"])
+    config["test_evaluator"] = dict(type=base["test_evaluator"]["type"])
 
 
 def has_files(dataset: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dab_mm.data.limits import LAST_FRAME, MOST_BOXES_IN_A_FRAME
+from dab_mm.data.limits import MAX_BOXES_PER_FRAME, MAX_FRAME_NUMBER
 from dab_mm.data.reading import shared_parse
 from dab_mm.errors import InputError, some_of
 
@@ -92,14 +92,12 @@ def read_rows_and_classes(path: Path, zero_is_a_class: bool = False) -> tuple[np
             f"row {some_of(np.flatnonzero(faulty) + 1)}"
         )
     frames, boxes = np.unique(table[:, 0].astype(int), return_counts=True)
-    if len(beyond := frames[(frames < 0) | (frames > LAST_FRAME)]):
+    if len(beyond := frames[(frames < 0) | (frames > MAX_FRAME_NUMBER)]):
         raise InputError(
-            f"{path}: frames run from 0 to {LAST_FRAME:,}, but it has {some_of(beyond)}"
+            f"{path}: frames run from 0 to {MAX_FRAME_NUMBER:,}, but it has {some_of(beyond)}"
         )
-    if len(crowded := frames[boxes > MOST_BOXES_IN_A_FRAME]):
-        raise InputError(
-            f"{path}: over {MOST_BOXES_IN_A_FRAME:,} boxes in frame {some_of(crowded)}"
-        )
+    if len(crowded := frames[boxes > MAX_BOXES_PER_FRAME]):
+        raise InputError(f"{path}: over {MAX_BOXES_PER_FRAME:,} boxes in frame {some_of(crowded)}")
     rows = new_rows(len(table), frame=table[:, 0], id=table[:, 1], box=table[:, 2:6])
     if table.shape[1] > 6:
         rows["score"] = table[:, 6]

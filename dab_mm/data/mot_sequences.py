@@ -13,7 +13,7 @@ from dab_mm.data.clip import Classes, Clip, ClipInfo, benchmark_distractors, req
 from dab_mm.data.image_formats import is_image
 from dab_mm.data.images import images_in
 from dab_mm.data.mot_file import PERSON, read_rows, read_rows_and_classes, require_unique_ids
-from dab_mm.errors import InputError, gathered_faults, some_of
+from dab_mm.errors import InputError, collecting_errors, some_of
 
 _TRUTH, _DETECTIONS, _SETTINGS = "gt/gt.txt", "det/det.txt", "seqinfo.ini"
 _COPY = re.compile(r"(MOT17-\d+)-(?:DPM|FRCNN|SDP)")
@@ -36,7 +36,7 @@ def read_sequences(folder: Path, with_detections: bool = False) -> list[Clip]:
         groups.setdefault(copy[1] if copy else path.name, []).append(path)
     if not groups:
         raise InputError(f"{folder}: holds no MOTChallenge sequence, such as NAME/{_TRUTH}")
-    with gathered_faults() as check:
+    with collecting_errors() as check:
         clips = [
             check(partial(read_sequence, paths[0], with_detections)) for paths in groups.values()
         ]

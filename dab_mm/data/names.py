@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
-from dab_mm.data.clip import common_name, composed
+from dab_mm.data.clip import common_name, nfc
 from dab_mm.errors import InputError
 
 Key = Callable[[Any], Hashable]
@@ -21,7 +21,7 @@ _SPLITS = re.compile(r"(?<![a-z])(train|val|test)(?:id|idation|ing)?(?![a-z])")
 
 def match_classes(ours: Mapping[Any, str], theirs: Mapping[Any, str]) -> dict:
     """From our keys to theirs, whatever the names' case, spacing and Unicode form."""
-    return _match(ours, theirs, [composed, common_name, _loose_class_name])
+    return _match(ours, theirs, [nfc, common_name, _loose_class_name])
 
 
 def match_ids(ours: Iterable, theirs: Iterable) -> dict:
@@ -88,7 +88,7 @@ def _unique(names: Mapping, key: Key) -> dict:
 
 
 def _loose_class_name(name: str) -> str:
-    return common_name(re.sub(r"[\s_-]+", " ", composed(name).casefold()).strip())
+    return common_name(re.sub(r"[\s_-]+", " ", nfc(name).casefold()).strip())
 
 
 def _id_text(id: object) -> str:
@@ -96,7 +96,7 @@ def _id_text(id: object) -> str:
 
 
 def _parts(file_name: str) -> tuple[str, ...]:
-    return PurePosixPath(composed(file_name).replace("\\", "/")).parts or ("",)
+    return PurePosixPath(nfc(file_name).replace("\\", "/")).parts or ("",)
 
 
 def _tail(form: Callable, depth: int, parts: tuple[str, ...]) -> tuple[str, ...]:

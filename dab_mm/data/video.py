@@ -16,12 +16,12 @@ import numpy as np
 
 from dab_mm.compat.pyav import LENIENT_METADATA
 from dab_mm.data.image_formats import format_by_name, is_heif
-from dab_mm.data.limits import require_usual_shape
+from dab_mm.data.limits import require_aspect_ratio
 from dab_mm.data.video_decoder import VideoDecoder
 from dab_mm.errors import InputError
 
-USUAL_FRAME_RATE = 30
-_HIGHEST_TRUSTED_RATE = 240  # a higher one may be the rate of the file's clock
+DEFAULT_FRAME_RATE = 30
+_MAX_TRUSTED_RATE = 240  # a higher one may be the rate of the file's clock
 _PACKETS_TO_MEASURE = 1000
 
 
@@ -97,7 +97,7 @@ def rate_and_length(path: Path) -> tuple[float | None, int | None]:
     with _opened(path) as stream:
         rate = float(stream.average_rate or stream.guessed_rate or 0)
         is_nominal = "matroska" in stream.container.format.name  # whatever the frames' real pace
-        if is_nominal or not stream.average_rate or rate > _HIGHEST_TRUSTED_RATE:
+        if is_nominal or not stream.average_rate or rate > _MAX_TRUSTED_RATE:
             measured = _rate_of_timestamps(stream)
             if measured and not math.isclose(measured, rate, rel_tol=0.02):
                 rate = measured
@@ -121,7 +121,7 @@ def read_frames(path: Path) -> Iterator[tuple[int, np.ndarray]]:
             if matrix is None:
                 matrix = _display_matrix(frame)
             width = round(frame.width * pixel_aspect)
-            require_usual_shape((width, frame.height), path)
+            require_aspect_ratio((width, frame.height), path)
             yield number, _oriented(frame.to_ndarray(width=width, format="bgr24"), matrix)
         if faults := decoder.faults():
             raise InputError(f"{path}: not a readable video in full: {'; '.join(faults)}")
@@ -147,7 +147,7 @@ def _oriented(pixels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 @contextmanager
 def video_writer(path: Path, frame_rate: float | None) -> Iterator[Callable[[np.ndarray], None]]:
     """Gives a function that adds a BGR frame to an H.264 file, which browsers play."""
-    rate = Fraction(frame_rate or USUAL_FRAME_RATE).limit_denominator(1001)
+    rate = Fraction(frame_rate or DEFAULT_FRAME_RATE).limit_denominator(1001)
     with ExitStack() as stack:
         stream: Any = None
 

@@ -8,7 +8,7 @@ import av
 
 from dab_mm.errors import some_of
 
-_LONGEST_LOSS_SECONDS = 60  # a longer gap is a jump of the clock
+_MAX_GAP_SECONDS = 60  # a longer gap is a jump of the clock
 _SLACK_SECONDS = 0.2  # a container's duration may include padding that no packet accounts for
 
 
@@ -95,7 +95,7 @@ class VideoDecoder:
         is_on_time = abs(delay) < self._frame_time / 4
         if delay < 0 or not self._is_damaged:
             self._is_steady &= is_on_time
-        if self._is_steady and delay < _LONGEST_LOSS_SECONDS:
+        if self._is_steady and delay < _MAX_GAP_SECONDS:
             return round(delay / self._frame_time)
         return 0
 

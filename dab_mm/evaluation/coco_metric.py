@@ -15,9 +15,9 @@ from dab_mm.data.coco_file import CocoFile
 from dab_mm.evaluation.coco_scores import (
     COCO_MAX_DETECTIONS,
     announce_cap,
-    evaluated,
     figures,
     ranks,
+    run_coco_eval,
 )
 from dab_mm.evaluation.joined_detections import count_truth
 from dab_mm.evaluation.joining import RESULTS, Account, count_classes
@@ -26,7 +26,7 @@ from dab_mm.outputs import Outputs
 from dab_mm.registry import METRICS
 
 _NAMES = dict(AP="", AP50="_50", AP75="_75", APs="_s", APm="_m", APl="_l")
-_USUAL = evaluation.CocoMetric()
+_DEFAULT_METRIC = evaluation.CocoMetric()
 _SETTINGS = ("metrics", "metric_items", "iou_thrs", "proposal_nums")
 
 
@@ -50,7 +50,7 @@ class CocoMetric(evaluation.CocoMetric):
         self.cat_ids = ids = self._coco_api.get_cat_ids(self.dataset_meta["classes"])
         if not self.format_only:
             self._log_account([pred for _, pred in results])
-        if not self.format_only and (self._is_usual() or self._has_another_cap()):
+        if not self.format_only and (self._has_default_settings() or self._has_another_cap()):
             return self._box_metrics([pred for _, pred in results])
         # pycocotools reports by ascending id, and the table by class takes labels to do so too.
         self.cat_ids = sorted(ids)
@@ -90,8 +90,11 @@ class CocoMetric(evaluation.CocoMetric):
     def _has_another_cap(self) -> bool:
         return self.max_detections != COCO_MAX_DETECTIONS
 
-    def _is_usual(self) -> bool:
-        return all(np.array_equal(getattr(self, name), getattr(_USUAL, name)) for name in _SETTINGS)
+    def _has_default_settings(self) -> bool:
+        return all(
+            np.array_equal(getattr(self, name), getattr(_DEFAULT_METRIC, name))
+            for name in _SETTINGS
+        )
 
     def _box_metrics(self, predictions: list[dict]) -> dict[str, float]:
         if self.outfile_prefix:
@@ -99,7 +102,7 @@ class CocoMetric(evaluation.CocoMetric):
         images, classes = ranks(self._coco_api.imgs), self.dataset_meta["classes"]
         found = np.concatenate([_rows(pred, images[pred["img_id"]]) for pred in predictions])
         caps = [self.max_detections] if self._has_another_cap() else self.proposal_nums
-        scorer = evaluated(self._coco_api, found, caps, self.cat_ids)
+        scorer = run_coco_eval(self._coco_api, found, caps, self.cat_ids)
         # As in MMDetection, only the overall AP is at the lowest of its caps.
         overall, by_class = figures(scorer, classes)
         overall |= {name: x for name, x in figures(scorer, [], cap=0)[0].items() if name == "AP"}

@@ -29,7 +29,7 @@ def ranks(ids: Iterable[Any]) -> dict[Any, int]:
     return {id: rank for rank, id in enumerate(sorted(ids, key=lambda id: (type(id) is str, id)))}
 
 
-def evaluated(truth: CocoFile, found: np.ndarray, caps: Sequence[int], categories: list) -> Any:
+def run_coco_eval(truth: CocoFile, found: np.ndarray, caps: Sequence[int], categories: list) -> Any:
     """hotcoco's `COCOeval`, which equals pycocotools'. Each row of `found` is the rank of an image,
     a box as (x, y, w, h), a score, and an index into `categories`.
     """

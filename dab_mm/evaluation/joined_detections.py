@@ -14,7 +14,7 @@ from dab_mm.data.names import match_files, match_ids
 from dab_mm.errors import InputError, some_of
 from dab_mm.evaluation import joining
 from dab_mm.evaluation.coco_scores import ranks
-from dab_mm.evaluation.joining import LEAST_AGREEMENT, RESULTS, TRUTH, Account, Boxes
+from dab_mm.evaluation.joining import MIN_AGREEMENT, RESULTS, TRUTH, Account, Boxes
 
 
 class DetectionFile(NamedTuple):
@@ -26,7 +26,7 @@ class DetectionFile(NamedTuple):
 
 
 def joined_detections(path: Path, truth: CocoFile, account: Account) -> np.ndarray:
-    """The rows that `coco_scores.evaluated` takes, for the truth's classes by ascending id."""
+    """The rows that `coco_scores.run_coco_eval` takes, for the truth's classes by ascending id."""
     results = _read(path)
     try:
         images = _join_images(results, truth, account)
@@ -174,12 +174,12 @@ def _join_classes(results: DetectionFile, images: dict, truth: CocoFile, account
 
     # YOLO numbers the classes by their places in the data set, from 0 or from 1.
     found = _hits(results.found, images, truth)
-    if are_ids and joining.agreement(found, by_id) >= LEAST_AGREEMENT:
+    if are_ids and joining.agreement(found, by_id) >= MIN_AGREEMENT:
         return by_id
     for first in (0, 1):
         in_order = dict(enumerate(ranks(truth.cats), first))
         fits = numbers.keys() <= in_order.keys()
-        if fits and joining.agreement(found, in_order) >= LEAST_AGREEMENT:
+        if fits and joining.agreement(found, in_order) >= MIN_AGREEMENT:
             account.note(f"The results' classes were read as the truth's, counted from {first}.")
             return in_order
     if unknown := [number for number in numbers if number not in by_id]:

@@ -15,13 +15,13 @@ from dab_mm.data.mot_sequences import class_name, numbered_classes
 from dab_mm.data.names import match_classes
 from dab_mm.errors import InputError, some_of
 from dab_mm.evaluation import joining
-from dab_mm.evaluation.joining import LEAST_AGREEMENT, RESULTS, TRUTH, Account, Boxes
+from dab_mm.evaluation.joining import MIN_AGREEMENT, RESULTS, TRUTH, Account, Boxes
 from dab_mm.evaluation.mot_scores import TrackedClip
 
 ANY_CLASS = "any class"
-MOST_UNLABELLED_FRAMES = 1 / 3  # of the results' frames, before and after the truth's
-LEAST_HITS = 0.1  # of the smaller side's boxes, where no name ties the two sides together
-LEAST_PEOPLE = 0.9  # of the hits, if truth that names no classes is to be taken as people
+MAX_UNLABELLED_FRAME_SHARE = 1 / 3  # of the results' frames, before and after the truth's
+MIN_HIT_SHARE = 0.1  # of the smaller side's boxes, where no name ties the two sides together
+MIN_PEOPLE_SHARE = 0.9  # of the hits, if truth that names no classes is to be taken as people
 
 
 class TrackFile(NamedTuple):
@@ -65,7 +65,7 @@ def join_tracks(
     rows = _in_true_frames(rows, truth, account)
     found = joining.hits(_boxes(rows), _boxes(objects))
     _account_for_frames(rows, truth, account)
-    if found.total() < LEAST_HITS * min(len(rows), len(objects)):
+    if found.total() < MIN_HIT_SHARE * min(len(rows), len(objects)):
         few = f"{found.total()} of the {len(rows)} tracked boxes lie on a true box"
         if not same_name:
             raise InputError(
@@ -125,7 +125,7 @@ def _account_for_frames(rows: np.ndarray, truth: np.ndarray, account: Account) -
     unlabelled_share = len(np.unique(outside["frame"])) / len(np.unique(rows["frame"]))
     # Tracks that run on beyond the truth tell a cut from a scene that is empty at its ends.
     is_cut = not len(inside) or np.isin(outside["id"], inside["id"]).any()
-    if is_cut and unlabelled_share > MOST_UNLABELLED_FRAMES:
+    if is_cut and unlabelled_share > MAX_UNLABELLED_FRAME_SHARE:
         spans = ("{} to {}".format(*side["frame"][[0, -1]]) for side in (rows, truth))
         raise InputError(
             "it has frames {}, but the truth has only frames {}. "
@@ -153,7 +153,7 @@ def _join_classes(
         return None
     if results.classes is Classes.NAMED or info.classes is Classes.ABSENT:
         people = match_classes(results.class_names, info.class_names)
-        if people and joining.agreement(found, people) >= LEAST_PEOPLE:
+        if people and joining.agreement(found, people) >= MIN_PEOPLE_SHARE:
             return people
         account.note("Scored without classes, because the truth doesn't name its own.")
         return None
@@ -189,7 +189,7 @@ def _is_borne_out(classes: Mapping[int, int], found: Counter) -> bool:
     """A common class that agrees must not hide a rare one that never does."""
     hit = {true for _, true in found}
     rightly_hit = {true for ours, true in found if classes.get(ours) == true}
-    return hit == rightly_hit and joining.agreement(found, classes) >= LEAST_AGREEMENT
+    return hit == rightly_hit and joining.agreement(found, classes) >= MIN_AGREEMENT
 
 
 def _without_classes(info: ClipInfo, truth: np.ndarray, rows: np.ndarray) -> TrackedClip:

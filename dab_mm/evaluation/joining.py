@@ -17,7 +17,7 @@ from dab_mm.errors import InputError, some_of
 
 TRUTH, RESULTS = "truth", "results"
 HIT_IOU = 0.5
-LEAST_AGREEMENT = 2 / 3  # of the results that hit a true box, the share that must have its class
+MIN_AGREEMENT = 2 / 3  # of the results that hit a true box, the share that must have its class
 
 
 @dataclass

@@ -8,7 +8,7 @@ import numpy as np
 
 from dab_mm.compat import import_trackeval
 from dab_mm.data.clip import ClipInfo
-from dab_mm.data.limits import MOST_IDS_IN_A_CLIP
+from dab_mm.data.limits import MAX_IDS_PER_CLIP
 from dab_mm.data.mot_file import in_frame
 from dab_mm.errors import InputError
 
@@ -85,8 +85,8 @@ def _preprocessed(trackeval: Any, clip: TrackedClip, category: int) -> dict[str,
     is_object = of_class & (truth["score"] != 0)
     truth["id"] = np.where(is_object, _ranks(truth["id"]), len(truth) + np.arange(len(truth)))
     results["id"] = _ranks(results["id"])
-    if len(np.unique(truth["id"][is_object])) + len(np.unique(results["id"])) > MOST_IDS_IN_A_CLIP:
-        raise InputError(f"{clip.info.name}: over {MOST_IDS_IN_A_CLIP:,} true and tracked ids")
+    if len(np.unique(truth["id"][is_object])) + len(np.unique(results["id"])) > MAX_IDS_PER_CLIP:
+        raise InputError(f"{clip.info.name}: over {MAX_IDS_PER_CLIP:,} true and tracked ids")
     if not is_distractor.any():
         truth = truth[is_object]
 

@@ -31,7 +31,7 @@ class BestCheckpointHook(Hook):
         self.metric = metric
         self._best_score = -math.inf
 
-    def planned_files(self, runner: Runner) -> list[str]:
+    def files_at_stake(self, runner: Runner) -> list[str]:
         return [BEST]
 
     @master_only

@@ -24,8 +24,8 @@ def use_data_folder(cfg: Config, folder: Path) -> None:
     Testing scores the validation split, or else the test split. With neither, it keeps only its
     pipeline, for inference.
     """
-    tracks = "tracker" in cfg.model
-    sources = (_clip_sources if tracks else _image_sources)(folder.resolve())
+    is_tracker = "tracker" in cfg.model
+    sources = (_clip_sources if is_tracker else _image_sources)(folder.resolve())
     for stage in STAGES:
         if not (datasets := datasets_of(cfg, stage)):
             continue
@@ -33,7 +33,7 @@ def use_data_folder(cfg: Config, folder: Path) -> None:
             _forget_files(cfg, datasets[0])
         elif stage not in sources:
             _turn_off(cfg, stage)
-        elif tracks:
+        elif is_tracker:
             _use_clips(cfg, stage, datasets[0], sources[stage])
         else:
             _use_images(cfg, stage, datasets[0], sources[stage])

@@ -17,11 +17,11 @@ from dab_mm.training.data_folder import annotation_file
 
 RECIPE = "dab_detr_finetune"
 SMALL_OBJECT_SIDE = 16  # pixels that the smallest tenth of the objects should reach
-FEWEST_PIXELS, MOST_PIXELS_ON_CPU, MOST_PIXELS_ON_GPU = 320 * 240, 448 * 336, 1024 * 768
+MIN_PIXELS, MAX_PIXELS_ON_CPU, MAX_PIXELS_ON_GPU = 320 * 240, 448 * 336, 1024 * 768
 # On a CPU, so many steps at the fewest pixels take about 10 minutes on 2 cores.
 CPU_STEPS, CPU_BATCH, STEP_OVERHEAD_IN_PIXELS = 1100, 2, 30_000
-FEW_HUNDRED = 500  # images; the schedule grows in proportion to any more
-GPU_BATCH, GPU_WORKERS, GPU_EPOCHS, MOST_EPOCHS = 8, 4, 50, 200
+SMALL_DATASET_IMAGES = 500  # images; the schedule grows in proportion to any more
+GPU_BATCH, GPU_WORKERS, GPU_EPOCHS, MAX_EPOCHS = 8, 4, 50, 200
 VALIDATIONS = 4
 SPARE_QUERIES = 1.5
 
@@ -106,18 +106,18 @@ class Plan:
             if box["image_id"] in areas
         ]
         wanted = SMALL_OBJECT_SIDE**2 / np.quantile(shares or [1], 0.1)
-        most = MOST_PIXELS_ON_CPU if self._on_cpu else MOST_PIXELS_ON_GPU
-        return max(FEWEST_PIXELS, min(wanted, most, np.median(list(areas.values()))))
+        most = MAX_PIXELS_ON_CPU if self._on_cpu else MAX_PIXELS_ON_GPU
+        return max(MIN_PIXELS, min(wanted, most, np.median(list(areas.values()))))
 
     def _steps(self, size: Size, batch_size: int) -> int:
         num_images = len(self._data.imgs)
         if self._on_cpu:
             step_cost = batch_size * (math.prod(size) + STEP_OVERHEAD_IN_PIXELS)
-            usual_cost = CPU_BATCH * (FEWEST_PIXELS + STEP_OVERHEAD_IN_PIXELS)
-            steps = CPU_STEPS * usual_cost / step_cost * max(1, num_images / FEW_HUNDRED)
+            usual_cost = CPU_BATCH * (MIN_PIXELS + STEP_OVERHEAD_IN_PIXELS)
+            steps = CPU_STEPS * usual_cost / step_cost * max(1, num_images / SMALL_DATASET_IMAGES)
         else:
             steps = max(CPU_STEPS, GPU_EPOCHS * num_images / batch_size)
-        steps = min(steps, MOST_EPOCHS * num_images / batch_size)
+        steps = min(steps, MAX_EPOCHS * num_images / batch_size)
         return VALIDATIONS * math.ceil(steps / VALIDATIONS)
 
 

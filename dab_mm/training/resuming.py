@@ -21,7 +21,7 @@ _COMPARED = (
     *("model", "train_dataloader", "val_dataloader", "val_evaluator", "train_cfg"),
     *("optim_wrapper", "param_scheduler", "auto_scale_lr"),
 )
-# With others of these, the optimiser's state or the scores so far would be of another run.
+# If these changed, the optimiser's state or the scores so far would be of another run.
 _FIXED = re.compile(
     r"optim_wrapper\.optimizer\.type|train_cfg\.(type|by_epoch)|\w+_dataloader\..*pipeline"
 )
@@ -53,7 +53,8 @@ def require_resumable(runner: Any, checkpoint: Checkpoint) -> None:
         raise _refusal(checkpoint, "it was scored on other validation data (val_dataloader)")
 
     by_epoch = isinstance(runner.train_loop, EpochBasedTrainLoop)
-    done, length = checkpoint.contents["meta"]["epoch" if by_epoch else "iter"], progress(runner)[1]
+    done = runner.first_step(by_epoch)
+    _, length = progress(runner)
     if done > length:
         setting = "train_cfg.max_epochs" if by_epoch else "train_cfg.max_iters"
         raise _refusal(checkpoint, f"it has reached {done}, and {setting} is {length}")
@@ -76,9 +77,8 @@ def with_new_schedule(runner: Any, checkpoint: Checkpoint) -> Iterator[None]:
     if is_rescheduled:
         _advance_schedule(runner, checkpoint.contents["meta"]["iter"])
     groups = [dict(group) for group in runner.optim_wrapper.param_groups]
-    schedulers = [
-        (scheduler, scheduler.state_dict()) for scheduler in runner.param_schedulers or ()
-    ]
+    schedulers = runner.param_schedulers or []
+    states = [scheduler.state_dict() for scheduler in schedulers]
 
     yield
 
@@ -86,12 +86,11 @@ def with_new_schedule(runner: Any, checkpoint: Checkpoint) -> Iterator[None]:
     if is_rescheduled:
         for group, settings in zip(runner.optim_wrapper.param_groups, groups, strict=True):
             group.update(settings)
-        for scheduler, state in schedulers:
+        for scheduler, state in zip(schedulers, states, strict=True):
             scheduler.load_state_dict(state)
     if changes:
-        runner.logger.warning(
-            "\n- ".join(["The run goes on with these changes:", *changes.values()])
-        )
+        heading = "The run goes on with these changes:"
+        runner.logger.warning("\n- ".join([heading, *changes.values()]))
 
 
 def validation_digest(runner: Runner) -> str | None:
@@ -104,8 +103,9 @@ def validation_digest(runner: Runner) -> str | None:
         digest.update(json.dumps([len(clip.frames), boxes]).encode())
     for index in range(len(dataset)) if hasattr(dataset, "get_data_info") else ():
         image = dataset.get_data_info(index)
-        boxes = [native.as_plain_data(box.get("bbox")) for box in image.get("instances", ())]
-        digest.update(json.dumps([Path(image.get("img_path") or "").name, boxes]).encode())
+        name = Path(image.get("img_path") or "").name
+        boxes = [(box.get("bbox"), box.get("bbox_label")) for box in image.get("instances", ())]
+        digest.update(json.dumps([name, native.as_plain_data(boxes)]).encode())
     return digest.hexdigest()[:16]
 
 
@@ -152,7 +152,9 @@ def _holds_parts(value: Any) -> bool:
 
 
 def _brief(value: Any) -> str:
-    return "{...}" if isinstance(value, dict) else "[...]" if _holds_parts(value) else repr(value)
+    if isinstance(value, dict):
+        return "{...}"
+    return "[...]" if _holds_parts(value) else repr(value)
 
 
 def _refusal(checkpoint: Checkpoint, cause: str) -> InputError:

@@ -23,7 +23,7 @@ from dab_mm.compat import cpu_launch
 from dab_mm.config_files import building_from
 from dab_mm.data.config_parts import image_sizes, type_of
 from dab_mm.data.reading import reading_once
-from dab_mm.errors import gathered_faults
+from dab_mm.errors import collecting_errors
 from dab_mm.registry import RUNNERS
 from dab_mm.training import resuming
 from dab_mm.training.loop import ResumableLoop
@@ -79,7 +79,7 @@ class Runner(runner.Runner):
 
     def check_inputs(self) -> None:
         """Read the first weights and the data, and report all their faults together."""
-        with gathered_faults() as check, building_from(self.cfg), reading_once():
+        with collecting_errors() as check, building_from(self.cfg), reading_once():
             check(self._choose_start)
             check(lambda: self.train_loop)
             check(lambda: self.val_loop)
@@ -122,8 +122,8 @@ class Runner(runner.Runner):
     def _claim_files(self) -> None:
         self.work_folder.start(Path(self._load_from) if self._resume else None)
         for hook in self.hooks:
-            if hasattr(hook, "planned_files"):
-                self.work_folder.outputs.claim(*hook.planned_files(self))
+            if hasattr(hook, "files_at_stake"):
+                self.work_folder.outputs.claim(*hook.files_at_stake(self))
         self.work_folder.save_config_if_unused()
 
     def _announce_training(self) -> None:

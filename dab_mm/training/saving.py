@@ -1,5 +1,6 @@
 """Saving checkpoints so that a kill or a full disk costs neither the last one nor its scores."""
 
+import re
 from pathlib import Path
 
 from mmengine import hooks
@@ -24,43 +25,48 @@ class CheckpointHook(hooks.CheckpointHook):
 
     _saved_iter: int | None = None
 
-    def planned_files(self, runner: Runner) -> list[str]:
+    def files_at_stake(self, runner: Runner) -> list[str]:
+        """The files in the checkpoints' folder whose names this run may need."""
         folder = runner.work_folder
-        length = runner.max_epochs if self.by_epoch else runner.max_iters
-        start = runner.first_step(self.by_epoch)
-        steps = [step for step in range(start + 1, length + 1) if self._may_save_at(step, length)]
-        paths = [folder.checkpoint_dir / self.filename_tmpl.format(step) for step in steps]
+        any_step = re.sub(r"\{.*?\}", "*", self.filename_tmpl)
+        paths = [p for p in folder.checkpoint_dir.glob(any_step) if self._may_write(runner, p.name)]
         if self.save_best:
-            paths += folder.checkpoint_dir.glob(f"best_*_{self.filename_tmpl.format('*')}")
-        return list(map(folder.name_of, paths))
+            paths += folder.checkpoint_dir.glob(f"best_*_{any_step}")
+        return [folder.name_of(path) for path in paths]
 
-    def _may_save_at(self, step: int, length: int) -> bool:
-        is_regular = self.interval > 0 and (step - self.save_begin) % self.interval == 0
-        return is_regular or step == length or bool(self.save_best)
+    def _may_write(self, runner: Runner, name: str) -> bool:
+        first = runner.first_step(self.by_epoch)
+        last = runner.max_epochs if self.by_epoch else runner.max_iters
+        for step in [last, *map(int, re.findall(r"\d+", name))]:
+            is_regular = self.interval > 0 and (step - self.save_begin) % self.interval == 0
+            is_saved = first < step <= last and (is_regular or step == last or self.save_best)
+            if is_saved and Path(self.filename_tmpl.format(step)).name == name:
+                return True
+        return False
 
     def before_train(self, runner: Runner) -> None:
-        # mmengine would delete files by these numbers, and by the paths of another folder.
+        # mmengine would delete files by these numbers, whoever's they are now.
         self._kept_steps: list[int] = runner.message_hub.pop_info(_KEPT_STEPS, [])
         super().before_train(runner)
-        self._set_best_paths(self._best_paths())
-        if not runner._resume:
-            return
-        self._saved_iter = runner.iter
-        is_by_epoch = isinstance(runner.train_loop, EpochBasedTrainLoop)
-        is_mid_epoch = (
-            is_by_epoch and runner.iter % len(runner.train_dataloader) and not self.by_epoch
-        )
-        is_validated = runner.message_hub.get_info(_LAST_VALIDATED) == runner.iter
-        if not (is_validated or is_mid_epoch) and is_due_for_validation(runner):
-            runner.val_loop.run()
+        if runner._resume:
+            self._saved_iter = runner.iter
+            if self._awaits_validation(runner):
+                runner.val_loop.run()
+
+    def _awaits_validation(self, runner: Runner) -> bool:
+        if runner.message_hub.get_info(_LAST_VALIDATED) == runner.iter:
+            return False
+        counts_epochs = isinstance(runner.train_loop, EpochBasedTrainLoop)
+        if counts_epochs and not self.by_epoch and runner.iter % len(runner.train_dataloader):
+            return False  # it was saved in the middle of an epoch
+        return is_due_for_validation(runner)
 
     def after_val(self, runner: Runner) -> None:
         runner.message_hub.update_info(_LAST_VALIDATED, runner.iter)
         if self._saved_iter is not None and self._saved_iter == runner.iter:
             step = runner.epoch if self.by_epoch else runner.iter
-            self._save_checkpoint_with_step(
-                runner, step, dict(epoch=runner.epoch, iter=runner.iter)
-            )
+            meta = dict(epoch=runner.epoch, iter=runner.iter)
+            self._save_checkpoint_with_step(runner, step, meta)
 
     def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict) -> None:
         steps = [*(kept for kept in self._kept_steps if kept != step), step]
@@ -78,8 +84,9 @@ class CheckpointHook(hooks.CheckpointHook):
         self.last_ckpt, self._saved_iter = str(path), meta["iter"]
         if is_main_process():
             runner.work_folder.point_to(path)
-        if self._kept_steps:
-            _remove(runner, set(map(self._path, steps)) - set(map(self._path, self._kept_steps)))
+        if self.max_keep_ckpts > 0:
+            expired = set(map(self._path, steps)) - set(map(self._path, self._kept_steps))
+            _remove(runner, expired)
 
     def _save_best_checkpoint(self, runner: Runner, metrics: dict) -> None:
         before = self._best_paths()
@@ -89,7 +96,8 @@ class CheckpointHook(hooks.CheckpointHook):
         finally:
             after = {key: path or before[key] for key, path in self._best_paths().items()}
             self._set_best_paths(after)
-        _remove(runner, {Path(path) for path in set(before.values()) - set(after.values()) if path})
+        outdone = set(before.values()) - set(after.values())
+        _remove(runner, {Path(path) for path in outdone if path})
 
     def _best_paths(self) -> dict[str, str | None]:
         """`save_best`'s files by metric, in this folder wherever they were saved."""

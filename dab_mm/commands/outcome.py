@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dab_mm.errors import InputError
 
 
-class Report(NamedTuple):
+class Outcome(NamedTuple):
     summary: str
     written: Sequence[Path]
     faults: Sequence[BaseException]  # what went wrong on the way, Ctrl-C included
