@@ -19,9 +19,9 @@ from mmdet.registry import MODELS
 from torch import Tensor
 
 from dab_mm.apis.export import graph_of
+from dab_mm.compat.mmcv_ext import has_cuda_operators
 from dab_mm.config_files import read_config
 from dab_mm.ops.backends import CHOICE, Backend, available_backends
-from dab_mm.ops.cuda.mmcv_operators import has_cuda_operators
 
 ON_GPU = torch.cuda.device_count() > 0
 DEVICE = "cuda" if ON_GPU else "cpu"

@@ -16,7 +16,7 @@ import scoring
 import torch
 import transcenter
 
-from dab_mm.ops.fast_path import HAS_BFLOAT16
+from dab_mm.ops.backends import HAS_BFLOAT16
 
 
 def main() -> None:

@@ -19,8 +19,8 @@ from torch.testing import assert_close
 from torchvision.ops import deform_conv2d
 
 from dab_mm.compat import openmp
-from dab_mm.ops import deformable
 from dab_mm.ops.backends import Backend, available_backends, choose_backend
+from dab_mm.ops.cpu import deformable
 from dab_mm.ops.cpu.kernels import launch
 from dab_mm.ops.deformable import modulated_deform_conv2d, multi_scale_deformable_attn
 

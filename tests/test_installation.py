@@ -44,15 +44,17 @@ def test_config_with_a_stock_base_loads_before_any_import():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="asks OpenMP through the dynamic linker")
-def test_openmp_may_not_shrink_its_teams():
+def test_openmp_may_not_shrink_its_teams_once_a_model_is_built():
     result = python(
         "import ctypes, torch\n"
         "openmp = ctypes.CDLL(torch._C.__file__)\n"
         "openmp.omp_set_dynamic(1)\n"
-        "import dab_mm.ops.linear, cv2\n"
+        "import dab_mm.layers, cv2\n"
+        "print(openmp.omp_get_dynamic())\n"
+        "dab_mm.layers.ResNet(18, base_channels=8)\n"
         "print(openmp.omp_get_dynamic())"
     )
-    assert result.stdout.split() == ["0"], result.stderr
+    assert result.stdout.split() == ["1", "0"], result.stderr
 
 
 def test_missing_mmcv_gets_one_line():

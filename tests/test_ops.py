@@ -11,16 +11,30 @@ from hypothesis import strategies as st
 
 from dab_mm.layers import FFN
 from dab_mm.ops.attention import attend
-from dab_mm.ops.convolution import fused_conv
-from dab_mm.ops.cpu import winograd
-from dab_mm.ops.cpu.convolution_methods import LARGE, Geometry
+from dab_mm.ops.backends import Backend, choose_backend
+from dab_mm.ops.cpu import support, winograd
+from dab_mm.ops.cpu.convolution import fused_conv
+from dab_mm.ops.cpu.convolution_methods import MIN_RECYCLED_BYTES, Geometry
 from dab_mm.ops.cpu.dropout import survivors
 from dab_mm.ops.cpu.products import product, supports_bfloat16
-from dab_mm.ops.fast_path import fast_dtype
-from dab_mm.ops.linear import linear
-from dab_mm.ops.prelu import prelu
+from dab_mm.ops.linear import Linear, hidden_layer, linear
 
-needs_fast_path = pytest.mark.skipif(not fast_dtype(torch.zeros(1)), reason="needs an x86 CPU")
+needs_fast_path = pytest.mark.skipif(
+    choose_backend(torch.zeros(1)) is not Backend.NUMBA, reason="needs an x86 CPU"
+)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def own_product_on_any_processor():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(support, "USE_OWN_PRODUCT", True)
+        yield
+
+
+def linear_relu(x, weight, bias):
+    layer = Linear(1, 1)
+    layer._parameters.update(weight=weight, bias=bias)
+    return hidden_layer(x, layer)
 
 
 def eighths(*shape):
@@ -62,7 +76,7 @@ def test_linear(relu, rows, width, out_width):
 
     x = eighths(2, width, rows).transpose(1, 2)
     tensors = x, eighths(out_width, width), eighths(out_width)
-    assert_same_function(partial(linear, relu=relu), plain, *tensors)
+    assert_same_function(linear_relu if relu else linear, plain, *tensors)
 
 
 def matrix(rows, columns, layout):
@@ -107,7 +121,7 @@ def test_in_bfloat16_only_a_linear_layers_factors_are_rounded(inputs):
     if not supports_bfloat16(x, weight, bias):
         pytest.skip("needs AVX-512's bfloat16, and no AMX")
     with torch.autocast("cpu"):
-        found = linear(x, weight, bias, relu=True)
+        found = linear_relu(x, weight, bias)
     expected = F.linear(x.bfloat16().double(), weight.bfloat16().double(), bias.double()).relu()
     assert (found - expected).norm() <= 1e-6 * expected.norm()
 
@@ -167,7 +181,7 @@ def test_winograd_convolution(size, channels, threads):
 def test_a_large_convolution_on_recycled_memory():
     x = torch.randn(2, 8, 131, 127).contiguous(memory_format=torch.channels_last)
     tensors = [x, torch.randn(160, 8, 3, 3), torch.randn(160)]
-    assert F.conv2d(*tensors).nbytes > LARGE
+    assert F.conv2d(*tensors).nbytes > MIN_RECYCLED_BYTES
     geometry = Geometry((0, 0), (1, 1), (1, 1), 1)
     assert_same_function(
         partial(fused_conv, geometry=geometry, relu=False, shortcut=None), F.conv2d, *tensors
@@ -236,11 +250,6 @@ def test_attentions_dropout():
 def test_attention_keeps_its_inputs_type():
     x = torch.randn(1, 9, 2, 32, dtype=torch.bfloat16)
     assert attend(x, x, x, None, 0.0).dtype == torch.bfloat16
-
-
-def test_prelu():
-    x = torch.randn(3, 50, 7).round(decimals=1)
-    assert_same_function(prelu, F.prelu, x, torch.tensor([-0.3]))
 
 
 @pytest.mark.parametrize("share", [1e-9, 0.1, 0.5, 1 - 1e-9])

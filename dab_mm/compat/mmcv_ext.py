@@ -1,5 +1,6 @@
 """Offers a stand-in for ``mmcv._ext``, without which mmdet can't be imported on mmcv-lite."""
 
+from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
@@ -11,3 +12,10 @@ class StandInFinder(MetaPathFinder):
         if name != "mmcv._ext":
             return None
         return spec_from_file_location(name, Path(__file__).with_name("mmcv_operators.py"))
+
+
+def has_cuda_operators() -> bool:
+    """Whether mmcv was compiled for CUDA."""
+    # Not `getattr`: our stand-in answers to any name. A build for the CPU knows no CUDA version.
+    cuda_version = vars(import_module("mmcv._ext")).get("get_compiling_cuda_version")
+    return cuda_version is not None and cuda_version() != "not available"

@@ -1,6 +1,9 @@
-"""Questions about PyTorch's mode whose spelling changed after version 2.1."""
+"""Questions about PyTorch's state whose spelling is private, or changed after version 2.1."""
 
 import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as all_modules
 
 _SINCE_2_4 = hasattr(torch, "get_autocast_dtype")
 
@@ -16,3 +19,39 @@ def is_recording_graph() -> bool:
     """Whether the model is being traced, exported or compiled."""
     compiling = torch.compiler.is_compiling() if _SINCE_2_4 else torch._utils.is_compiling()
     return compiling or torch.jit.is_tracing()
+
+
+def is_in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_intercepted() -> bool:
+    """Whether something needs to see each of PyTorch's operators: a graph's recorder, forward-mode
+    AD, a transform of `torch.func`, or a dispatch mode such as `FlopCounterMode`.
+    """
+    return (
+        is_recording_graph()
+        or is_in_forward_ad()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether its numbers lie in memory: it is no subclass, and no batch of gradients."""
+    return type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling it runs more than its class's `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or all_modules._global_forward_hooks
+        or all_modules._global_forward_pre_hooks
+        or all_modules._global_backward_hooks
+        or all_modules._global_backward_pre_hooks
+        or "forward" in vars(module)
+    )

@@ -68,7 +68,7 @@ class Attention(nn.Module):
 
 @MODELS.register_module()
 class MultiheadAttention(Attention):
-    """mmcv's `MultiheadAttention`, on the fused kernel."""
+    """mmcv's `MultiheadAttention`, batch first."""
 
     def __init__(self, embed_dims: int, num_heads: int, **options: Any) -> None:
         super().__init__(embed_dims, num_heads, **options)
@@ -83,6 +83,10 @@ class MultiheadAttention(Attention):
         key_padding_mask: Tensor | None = None,
         attn_mask: Tensor | None = None,
     ) -> Tensor:
+        """From `query` [B, Q, D] and `key` [B, S, D], each with its position, to [B, Q, D].
+
+        `key_padding_mask` [B, S] is True at keys to leave out, and `attn_mask` [Q, S] at pairs.
+        """
         inputs = (query + query_pos, key + key_pos, key)
         weights, biases = self.attn.in_proj_weight.chunk(3), self.attn.in_proj_bias.chunk(3)
         queries, keys, values = map(linear, inputs, weights, biases)

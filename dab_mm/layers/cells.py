@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from dab_mm.ops.cpu.memory import empty
 from dab_mm.ops.gather import gather
 from dab_mm.ops.linear import linear
+from dab_mm.ops.memory import float_zeros
 from dab_mm.ops.transfer import upload
 
 
@@ -26,6 +26,7 @@ def patches(features: Tensor, images: Tensor | int, cells: Tensor) -> Tensor:
 
 
 def convolve_patches(patches: Tensor, conv: nn.Conv2d) -> Tensor:
+    """From `patches` [N, 9, D] to the convolution's output at their cells, [N, D']."""
     return linear(patches.flatten(1), conv.weight.permute(0, 2, 3, 1).flatten(1), conv.bias)
 
 
@@ -46,17 +47,20 @@ class LazyMap:
         x, y = cells.unbind(-1)
         wanted = cells.new_zeros(height * width, dtype=torch.bool)
         wanted[y.clamp(0, height - 1) * width + x.clamp(0, width - 1)] = True
-        missing = (wanted if self._known is None else wanted & ~self._known).nonzero()[:, 0]
-        self._known = wanted if self._known is None else wanted | self._known
+        known = torch.zeros_like(wanted) if self._known is None else self._known
+        missing = (wanted & ~known).nonzero()[:, 0]
+        self._known = wanted | known
         if len(missing):
-            found = self._compute(torch.stack([missing % width, missing // width], -1)).float()
+            missing_cells = torch.stack([missing % width, missing // width], -1)
+            found = self._compute(missing_cells).float()
             if self._values is None:
-                self._values = empty(found, height * width, found.shape[1]).zero_()
+                self._values = float_zeros(found, (height * width, found.shape[1]))
             self._values[missing] = found
         assert self._values is not None
         return self._values.view(1, height, width, -1).permute(0, 3, 1, 2)
 
     def patches(self, cells: Tensor) -> Tensor:
+        """What a 3x3 convolution sees at `cells` [N, 2]: [N, 9, D]."""
         return patches(self.covering(window(cells)), 0, cells)
 
     def around(self, points: Tensor) -> Tensor:

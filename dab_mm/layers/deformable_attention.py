@@ -58,6 +58,11 @@ class MultiScaleDeformableAttention(Attention):
         key_padding_mask: Tensor | None = None,
         **unused: Any,
     ) -> Tensor:
+        """From `query` [B, Q, D] to the same, reading `value` [B, S, D], by default `query`.
+
+        `reference_points` are [B, Q, levels, 2 or 4], `spatial_shapes` [levels, 2], `query_pos`
+        [B, Q, D] and `key_padding_mask` [B, S].
+        """
         values = self.project(query if value is None else value, key_padding_mask)
         return self.read(values, as_sizes(spatial_shapes), query, query_pos, reference_points)
 
@@ -65,7 +70,7 @@ class MultiScaleDeformableAttention(Attention):
         """The values [B, S, heads, C], which any number of queries can then `read`."""
         values = self.value_proj(memory)
         if padding is not None:
-            values = values.mul_(~padding[..., None])
+            values = values * ~padding[..., None]
         return self.split_heads(values)
 
     def read(
@@ -77,10 +82,9 @@ class MultiScaleDeformableAttention(Attention):
         reference: Tensor,
     ) -> Tensor:
         """`reference` [B, Q, levels, 2 or 4] is each query's point or box on every level."""
-        placed = query if query_pos is None else query + query_pos
-        attended = multi_scale_deformable_attn(
-            values, sizes, *self.locate(placed, reference, sizes)
-        )
+        positioned = query if query_pos is None else query + query_pos
+        points, weights = self.locate(positioned, reference, sizes)
+        attended = multi_scale_deformable_attn(values, sizes, points, weights)
         return query + self.proj_drop(self.output_proj(attended))
 
     def locate(self, query: Tensor, reference: Tensor, sizes: Sizes) -> tuple[Tensor, Tensor]:
@@ -91,9 +95,8 @@ class MultiScaleDeformableAttention(Attention):
             step = 1 / widths_and_heights(sizes, reference)
         else:
             step = reference[..., 2:] / (2 * self.num_points)
-        points = torch.addcmul(
-            self._per_sample(reference[..., :2]), offsets, self._per_sample(step)
-        )
+        centres = self._per_sample(reference[..., :2])
+        points = torch.addcmul(centres, offsets, self._per_sample(step))
         samples = (self.num_levels, self.num_points)
         return points.unflatten(-1, (*samples, 2)), weights.unflatten(-1, samples)
 

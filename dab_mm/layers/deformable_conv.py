@@ -28,5 +28,6 @@ class ModulatedDeformConv(nn.Conv2d):
         predicted = convolve_patches(input.patches(cells), self.conv_offset).float()
         offset, mask = predicted.split([2 * TAPS, TAPS], 1)
         points = window(cells) + offset.unflatten(1, (TAPS, 2)).flip(-1)
-        where = points[None, :, :, None], mask.sigmoid()[None, :, :, None]
-        return convolve_at(input.around(points), *where, self.weight, self.bias)[0]
+        mask = mask.sigmoid()[None, :, :, None]  # one image, and one group of offsets
+        features = input.around(points)
+        return convolve_at(features, points[None, :, :, None], mask, self.weight, self.bias)[0]

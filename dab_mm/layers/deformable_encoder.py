@@ -1,21 +1,16 @@
 """Deformable DETR's encoder, and its layer, from which TransCenter's decoders are made too."""
 
-import math
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from dab_mm.layers.deformable_attention import MultiScaleDeformableAttention
 from dab_mm.layers.encoder import build_norm
 from dab_mm.layers.tokens import PyramidTokens
-from dab_mm.ops.cpu.memory import in_parts
-from dab_mm.ops.fast_path import fast_dtype
 from dab_mm.ops.gather import Sizes
+from dab_mm.ops.memory import map_queries
 from dab_mm.registry import MODELS, PartConfig, build_part
-
-_NUMBERS_AT_ONCE = 2**21  # so that a layer's intermediate results need no fresh memory
 
 
 class DeformableLayer(nn.Module):
@@ -42,18 +37,20 @@ class DeformableLayer(nn.Module):
     def forward(
         self, values: Tensor, sizes: Sizes, content: Tensor, position: Tensor, reference: Tensor
     ) -> Tensor:
-        """`values` are from `attention.project`. The last three have a row for each query."""
+        """Update the queries' `content` [B, Q, D] from `values` [B, S, heads, C].
+
+        `values` are from `attention.project`. `position` is [B, Q, D], and `reference`
+        [B, Q, levels, 2 or 4].
+        """
         update = partial(self._update, values, sizes)
-        if torch.is_grad_enabled() or not fast_dtype(content) or not content.numel():
-            return update(content, position, reference)
-        parts = math.ceil(content.numel() / _NUMBERS_AT_ONCE)
-        return in_parts(update, (content, position, reference), parts, axis=1)
+        return map_queries(content, (position, reference), update, self)
 
     def _update(
         self, values: Tensor, sizes: Sizes, content: Tensor, position: Tensor, reference: Tensor
     ) -> Tensor:
         content = self.attention.read(values, sizes, content, position, reference)
-        return self.norms[1](self.ffn(self.norms[0](content)))
+        content = self.norms[0](content)
+        return self.norms[1](self.ffn(content))
 
 
 @MODELS.register_module()

@@ -5,38 +5,24 @@ from itertools import pairwise
 from mmcv.cnn import build_activation_layer
 from torch import Tensor, nn
 
-from dab_mm.ops.cpu.dropout import drop
-from dab_mm.ops.fast_path import fast_dtype
-from dab_mm.ops.linear import linear
-from dab_mm.ops.prelu import prelu
+from dab_mm.ops.dropout import Dropout
+from dab_mm.ops.linear import Linear, hidden_layer
 from dab_mm.registry import MODELS, PartConfig
 
 
-class Linear(nn.Linear):
-    def forward(self, input: Tensor, relu: bool = False) -> Tensor:
-        return linear(input, self.weight, self.bias, relu)
-
-
-class Dropout(nn.Dropout):
-    def forward(self, input: Tensor) -> Tensor:
-        if self.training and 0 < self.p < 1 and fast_dtype(input):
-            return drop(input, self.p)
-        return super().forward(input)
-
-
 class HiddenLayer(nn.Sequential):
-    """A `Linear`, its activation and dropout. A ReLU is fused with the product."""
+    """A linear layer, its activation and dropout."""
 
     def forward(self, input: Tensor) -> Tensor:
-        product, activation, dropout = self
-        if type(activation) is nn.PReLU:
-            return dropout(prelu(product(input), activation.weight))
-        if type(activation) is not nn.ReLU:
-            return dropout(activation(product(input)))
-        if isinstance(dropout, nn.Dropout) and dropout.training and dropout.p:
-            # In this order, autograd keeps one tensor of floats rather than three.
-            return dropout(product(input)).relu_()
-        return dropout(product(input, relu=True))
+        layer, activation, dropout = self
+        return hidden_layer(input, layer, activation, dropout)
+
+
+def _build_activation(config: PartConfig | None) -> nn.Module:
+    activation = build_activation_layer(config or dict(type="ReLU"))
+    if hasattr(activation, "inplace"):  # it would overwrite what a hook has kept of its input
+        activation.inplace = False
+    return activation
 
 
 class MLP(nn.Module):
@@ -49,7 +35,7 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         *hidden_layers, output_layer = self.layers
         for layer in hidden_layers:
-            x = layer(x, relu=True)
+            x = hidden_layer(x, layer)
         return output_layer(x)
 
 
@@ -68,9 +54,8 @@ class FFN(nn.Module):
     ) -> None:
         super().__init__()
         widths = [embed_dims] + [feedforward_channels] * (num_fcs - 1)
-        activation = act_cfg or dict(type="ReLU")
         hidden_layers = [
-            HiddenLayer(Linear(*pair), build_activation_layer(activation), Dropout(ffn_drop))
+            HiddenLayer(Linear(*pair), _build_activation(act_cfg), Dropout(ffn_drop))
             for pair in pairwise(widths)
         ]
         output_layer = Linear(widths[-1], embed_dims)

@@ -7,9 +7,10 @@ import torch
 from mmengine.model import BaseModel
 from torch import Tensor, nn
 
+from dab_mm.compat.openmp import keep_teams_whole
 from dab_mm.errors import InputError
 from dab_mm.layers.deformable_attention import MultiScaleDeformableAttention
-from dab_mm.ops.fast_path import cpu_suits_bfloat16
+from dab_mm.ops.backends import cpu_suits_bfloat16
 from dab_mm.weights import Weights, misfits, shapes_of
 
 PRECISIONS = ("fp32", "bf16")
@@ -20,6 +21,7 @@ class Network(BaseModel):
 
     def __init__(self, precision: str, **base_settings: Any) -> None:
         super().__init__(**base_settings)
+        keep_teams_whole()
         if precision not in PRECISIONS:
             raise InputError(f"precision must be one of {PRECISIONS}, not {precision!r}")
         self.precision = precision

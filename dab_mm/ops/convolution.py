@@ -1,69 +1,27 @@
-"""A convolution, a shortcut and ReLU in one pass, on channels-last CPU tensors."""
+"""Convolutions with what follows them, and upsampling."""
 
-from typing import Any
+from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-from torch.autograd.function import once_differentiable
+import torch.nn.functional as F
+from mmdet.models.backbones import ResNet
+from torch import Tensor, nn
 
-from dab_mm.ops.cpu.convolution_methods import Geometry, best_method
-from dab_mm.ops.cpu.memory import as_map, pixels
-from dab_mm.ops.fast_path import fast_dtype, needs_grad
-from dab_mm.ops.linear import relu_gradient
+from dab_mm.ops.backends import operator
 
 
-def conv_and_relu(x: Tensor, conv: Any) -> Tensor:
-    """For an `nn.Conv2d` with a bias, on any device. On a CPU autocast is ignored: for 3x3 kernels,
-    Winograd's method is as fast.
-    """
-    if fast_dtype(x) is None:
-        return conv(x).relu_()
-    x = x.to(conv.weight.dtype).contiguous(memory_format=torch.channels_last)
-    with torch.autocast("cpu", enabled=False):
-        return fused_conv(x, conv.weight, conv.bias, Geometry.of(conv), True, None)
+@operator
+def conv_relu(x: Tensor, conv: nn.Conv2d) -> Tensor:
+    """`conv` of `x` [B, D, H, W], then ReLU. Under autocast the result may be in float32."""
+    return F.relu(conv(x))
 
 
-def fused_conv(
-    x: Tensor, weight: Tensor, bias: Tensor, geometry: Geometry, relu: bool, shortcut: Tensor | None
-) -> Tensor:
-    """``relu(conv(x) + shortcut)``. Where no gradient is needed, it may overwrite `shortcut`."""
-    if needs_grad(x, weight, bias, shortcut):
-        return _FusedConv.apply(x, weight, bias, shortcut, geometry, relu)
-    method = best_method(x, weight, geometry, shortcut is not None)
-    return method.output(bias, relu, shortcut, overwrite=True)
+@operator
+def resnet_features(images: Tensor, resnet: ResNet) -> tuple[Tensor, ...]:
+    """From `images` [B, 3, H, W] to a map for each stage in `resnet.out_indices`."""
+    return ResNet.forward(resnet, images)
 
 
-class _FusedConv(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        shortcut: Tensor | None,
-        geometry: Geometry,
-        relu: bool,
-    ) -> Tensor:
-        method = best_method(x, weight, geometry, shortcut is not None)
-        y = method.output(bias, relu, shortcut, overwrite=False)
-        ctx.save_for_backward(x, weight, y if relu else None)
-        ctx.method, ctx.geometry = type(method), geometry
-        return y
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, y = ctx.saved_tensors
-        for_x, for_weight, for_bias, for_shortcut, *_ = ctx.needs_input_grad
-        if y is not None:
-            grad = as_map(relu_gradient(pixels(grad), pixels(y)))
-        grad = grad.contiguous(memory_format=torch.channels_last)
-        method = ctx.method(x, weight, ctx.geometry)
-        return (
-            method.input_gradient(grad) if for_x else None,
-            method.weight_gradient(grad) if for_weight else None,
-            pixels(grad).sum((0, 1, 2)) if for_bias else None,
-            grad if for_shortcut else None,
-            None,
-            None,
-        )
+@operator
+def upsample(x: Tensor, size: Sequence[int]) -> Tensor:
+    """From `x` [B, D, H, W] to [B, D, *size], bilinearly, with the corners aligned."""
+    return F.interpolate(x, size, mode="bilinear", align_corners=True)

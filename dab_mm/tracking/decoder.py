@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from dab_mm.layers import FFN, Dropout, Linear, PyramidTokens
 from dab_mm.layers.deformable_encoder import DeformableLayer
-from dab_mm.ops.cpu.memory import recomputed
+from dab_mm.ops.linear import hidden_layer
+from dab_mm.ops.memory import recomputed
 from dab_mm.registry import MODELS, PartConfig
 
 # From queries [B, Q, D] and their reference points [B, Q, levels, 2] to every layer's output.
@@ -37,7 +38,7 @@ class LinearQueryNetwork(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.dropout(self.linear(tokens, relu=True)).to(tokens.dtype)
+        return hidden_layer(tokens, self.linear, dropout=self.dropout).to(tokens.dtype)
 
 
 class CrossDecoder(nn.Module):

@@ -3,14 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dab_mm.layers import ModulatedDeformConv
 from dab_mm.layers.cells import LazyMap
-from dab_mm.ops.cpu.memory import empty_map, recomputed
-from dab_mm.ops.fast_path import fast_dtype, needs_grad
+from dab_mm.ops.convolution import upsample
+from dab_mm.ops.memory import recomputed
 from dab_mm.registry import MODELS
 
 
@@ -24,12 +22,16 @@ class FusionBlock(nn.Module):
         return self._activate(self.conv(x))
 
     def on_doubled(self, x: Tensor) -> Tensor:
-        """That map is the network's largest, so training makes it twice and keeps none."""
+        """The block on `x` [B, D, H, W] upsampled to twice its size.
+
+        That map is the network's largest, so training computes it again rather than keep it.
+        """
 
         def convolve(x: Tensor) -> Tensor:
-            return self.conv(_upsample(x, _doubled(x.shape[2:])))
+            return self.conv(upsample(x, _doubled(x.shape[2:])))
 
-        return self._activate((recomputed(convolve) if self.training else convolve)(x))
+        convolved = recomputed(convolve)(x) if self.training else convolve(x)
+        return self._activate(convolved)
 
     def lazily(self, x: LazyMap) -> LazyMap:
         def compute(cells: Tensor) -> Tensor:
@@ -38,7 +40,7 @@ class FusionBlock(nn.Module):
         return LazyMap(x.size, compute)
 
     def _activate(self, convolved: Tensor) -> Tensor:
-        return self.norm(convolved).relu_()
+        return self.norm(convolved).relu()
 
 
 @MODELS.register_module()
@@ -54,29 +56,24 @@ class DeformableFusion(nn.Module):
         self.output_block = FusionBlock(embed_dims, out_channels)
 
     def forward(self, levels: Sequence[Tensor]) -> Tensor:
+        """From `levels` [B, D, H, W], the finest first, to [B, out_channels, 2 * H, 2 * W]."""
         return self.output_block.on_doubled(self._merge(levels))
 
     def lazily(
         self, size: tuple[int, int], finest: Callable[[Tensor], Tensor], coarser: Sequence[Tensor]
     ) -> LazyMap:
         """The same for one image, computing its `finest` level, of `size`, only where needed."""
-        above = _upsample(self._merge(coarser), size)[0].permute(1, 2, 0)
+        above = upsample(self._merge(coarser), size)[0].permute(1, 2, 0)
         summed = LazyMap(size, lambda cells: above[cells[:, 1], cells[:, 0]] + finest(cells))
-        return self.output_block.lazily(self.blocks[0].lazily(summed).upsampled(_doubled(size)))
+        fused = self.blocks[0].lazily(summed)
+        return self.output_block.lazily(fused.upsampled(_doubled(size)))
 
     def _merge(self, levels: Sequence[Tensor]) -> Tensor:
         *finer, fused = levels
         for level, block in zip(reversed(finer), reversed(self.blocks), strict=False):
-            fused = block(_upsample(fused, level.shape[2:]) + level)
+            fused = block(upsample(fused, level.shape[2:]) + level)
         return fused
 
 
 def _doubled(size: Sequence[int]) -> tuple[int, int]:
     return 2 * size[0], 2 * size[1]
-
-
-def _upsample(x: Tensor, size: Sequence[int]) -> Tensor:
-    if needs_grad(x) or not fast_dtype(x):
-        return F.interpolate(x, size, mode="bilinear", align_corners=True)
-    x = x.contiguous(memory_format=torch.channels_last)
-    return torch.ops.aten.upsample_bilinear2d(x, size, True, out=empty_map(x, *x.shape[:2], *size))

@@ -13,7 +13,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from dab_mm.layers.cells import LazyMap, convolve_patches, patches
-from dab_mm.ops.convolution import conv_and_relu
+from dab_mm.ops.convolution import conv_relu
 from dab_mm.ops.linear import linear
 from dab_mm.ops.transfer import upload
 from dab_mm.registry import MODELS
@@ -49,7 +49,7 @@ class Branch(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() == 4:
-            return self._read(conv_and_relu(x, self.hidden).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+            return self._read(conv_relu(x, self.hidden).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
         return self._read(convolve_patches(x, self.hidden).relu())
 
     def _read(self, hidden: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dab_mm.ops.cpu import winograd
+from dab_mm.ops.cpu import support, winograd
 from dab_mm.ops.cpu.memory import as_map, converted, empty_map, pixels
 from dab_mm.ops.cpu.products import product, transposed
 
-LARGE = 2**24  # bytes of an output for which recycled memory is worth clearing
+MIN_RECYCLED_BYTES = 2**24  # the size of an output for which recycled memory is worth clearing
 
 
 class Geometry(NamedTuple):
@@ -27,26 +27,28 @@ class Geometry(NamedTuple):
         return Geometry(conv.padding, conv.stride, conv.dilation, conv.groups)
 
     def output_size(self, x: Tensor, weight: Tensor) -> list[int]:
+        sides = []
         axes = zip(x.shape[2:], weight.shape[2:], *self[:3], strict=True)
-        return [
-            (n + 2 * pad - apart * (taps - 1) - 1) // step + 1 for n, taps, pad, step, apart in axes
-        ]
+        for side, taps, padding, stride, dilation in axes:
+            reach = dilation * (taps - 1) + 1
+            sides.append((side + 2 * padding - reach) // stride + 1)
+        return sides
 
 
 _SAME_SIZE = Geometry((1, 1), (1, 1), (1, 1), 1)
 
 
-def best_method(x: Tensor, weight: Tensor, geometry: Geometry, has_shortcut: bool) -> "OneDNN":
-    is_pointwise = weight.shape[2:] == (1, 1) and not any(geometry.padding)
-    if geometry.groups > 1:
-        method = OneDNN
-    elif is_pointwise and x.dtype == torch.float32:
-        method = Pointwise
-    elif geometry == _SAME_SIZE and not has_shortcut and winograd.is_faster(x, weight):
-        method = Winograd
-    else:
-        method = OneDNN if geometry.stride == (1, 1) else Strided
-    return method(x, weight, geometry)
+def best_method(
+    x: Tensor, weight: Tensor, geometry: Geometry, has_shortcut: bool
+) -> type["OneDNN"]:
+    """The fastest way to convolve `x` [B, I, H, W] with `weight` [O, I / groups, rows, columns]."""
+    if geometry.groups > 1 or not support.USE_OWN_PRODUCT:
+        return OneDNN
+    if weight.shape[2:] == (1, 1) and not any(geometry.padding) and x.dtype == torch.float32:
+        return Pointwise
+    if geometry == _SAME_SIZE and not has_shortcut and winograd.is_faster(x, weight):
+        return Winograd
+    return OneDNN if geometry.stride == (1, 1) else Strided
 
 
 @dataclass
@@ -62,7 +64,7 @@ class OneDNN:
         shape = torch.Size([len(x), len(weight), *self.geometry.output_size(x, weight)])
         if shortcut is not None:
             onto = shortcut if overwrite else empty_map(x, *shape).copy_(shortcut)
-        elif shape.numel() * x.element_size() >= LARGE:
+        elif shape.numel() * x.element_size() >= MIN_RECYCLED_BYTES:
             onto = empty_map(x, *shape).zero_()
         else:
             activation = "relu" if relu else "none"
@@ -104,11 +106,11 @@ class Pointwise(OneDNN):
     """A matrix product on the pixels or, with a stride, on some of them."""
 
     def output(self, bias: Tensor, relu: bool, shortcut: Tensor | None, overwrite: bool) -> Tensor:
-        seen, addend = self._seen(self.x), None if shortcut is None else _rows(shortcut)
+        seen = self._seen(self.x)
+        addend = None if shortcut is None else _rows(shortcut)
         out = addend if overwrite else None
-        return _map_like(
-            seen, product(_rows(seen), self.weight.flatten(1).T, bias, addend, relu, out)
-        )
+        rows = product(_rows(seen), self.weight.flatten(1).T, bias, addend, relu, out)
+        return _map_like(seen, rows)
 
     def input_gradient(self, grad: Tensor) -> Tensor:
         seen = _map_like(grad, product(_rows(grad), self.weight.flatten(1)))

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from dab_mm.ops.cpu.support import compute_dtype
+
 _LEVELS = 2**16  # a probability is rounded to so many
 
 
@@ -16,7 +18,8 @@ def survivors(like: Tensor, *shape: int, dropout: float) -> Tensor:
     return numbers.view(torch.int16)[:count].view(shape) <= highest
 
 
-def drop(x: Tensor, dropout: float) -> Tensor:
-    """For a `dropout` below 1."""
-    kept = survivors(x, *x.shape, dropout=dropout)
-    return (x * kept.view(torch.uint8)).div_(1 - dropout)
+def dropout(x: Tensor, probability: float) -> Tensor:
+    if not 0 < probability < 1 or not compute_dtype(x):
+        return NotImplemented
+    kept = survivors(x, *x.shape, dropout=probability)
+    return (x * kept.view(torch.uint8)).div_(1 - probability)

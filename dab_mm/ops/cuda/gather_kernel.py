@@ -1,6 +1,6 @@
 # mypy: disable-error-code="no-untyped-def"
 # ruff: noqa: ANN001, ANN202  (Triton reads annotations as its own types)
-"""The weighted bilinear gather in Triton, with the functions and layouts of `gather_numba`.
+"""The weighted bilinear gather in Triton, with the functions and layouts of `cpu.gather_kernel`.
 
 `value` may be in any floating type. Sums and gradients are in float32.
 """
@@ -11,6 +11,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from dab_mm.ops.backends import Backend, launcher
 
 _NUMBERS_IN_A_BLOCK = 1024
 
@@ -56,6 +58,7 @@ def constants(value: Tensor, weights: Tensor, normalised: bool) -> dict[str, int
     )
 
 
+@launcher(Backend.TRITON)
 def _launch(kernel: Any, *tensors: Tensor, normalised: bool) -> None:
     value, _, _, weights, *_ = tensors
     settings, rows = constants(value, weights, normalised), weights.shape[:3].numel()

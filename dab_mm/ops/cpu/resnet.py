@@ -1,0 +1,64 @@
+"""MMDetection's ResNet, channels last, with frozen batch norm folded into its convolutions."""
+
+from typing import Any
+
+import torch
+from mmdet.models.backbones.resnet import BasicBlock, Bottleneck, ResLayer, ResNet
+from torch import Tensor, nn
+
+from dab_mm.compat.torch_modes import is_hooked
+from dab_mm.ops.cpu.convolution import can_fuse, fused_conv
+from dab_mm.ops.cpu.convolution_methods import Geometry
+from dab_mm.ops.cpu.support import can_bypass, compute_dtype
+
+
+def resnet_features(images: Tensor, resnet: ResNet) -> tuple[Tensor, ...]:
+    dtype = compute_dtype(images)
+    parts = [module for module in resnet.modules() if module is not resnet]
+    if dtype is None or any(map(is_hooked, parts)):
+        return NotImplemented
+    x = images.to(dtype).contiguous(memory_format=torch.channels_last)
+    if resnet.deep_stem or resnet.with_cp or resnet.plugins or not all(map(_can_fold, parts)):
+        return ResNet.forward(resnet, x)
+    x = resnet.maxpool(_folded_conv(x, resnet.conv1, resnet.norm1))
+    outputs = []
+    for index, name in enumerate(resnet.res_layers):
+        for block in getattr(resnet, name):
+            x = _folded_block(x, block)
+        if index in resnet.out_indices:
+            outputs.append(x)
+    return tuple(outputs)
+
+
+def _can_fold(module: nn.Module) -> bool:
+    if isinstance(module, nn.Conv2d):
+        return can_fuse(module) and module.bias is None
+    if isinstance(module, nn.BatchNorm2d):
+        is_frozen = not module.training and module.track_running_stats
+        return can_bypass(module, nn.BatchNorm2d) and module.affine and is_frozen
+    return type(module) in (nn.ReLU, nn.MaxPool2d, nn.Sequential, BasicBlock, Bottleneck, ResLayer)
+
+
+def _folded_block(x: Tensor, block: BasicBlock | Bottleneck) -> Tensor:
+    shortcut = x
+    y = _folded_conv(x, block.conv1, block.norm1)
+    if block.downsample is not None:
+        conv, norm = block.downsample
+        shortcut = _folded_conv(x, conv, norm, relu=False)
+    if isinstance(block, BasicBlock):
+        return _folded_conv(y, block.conv2, block.norm2, shortcut=shortcut)
+    y = _folded_conv(y, block.conv2, block.norm2)
+    return _folded_conv(y, block.conv3, block.norm3, shortcut=shortcut)
+
+
+def _folded_conv(
+    x: Tensor, conv: Any, norm: Any, relu: bool = True, shortcut: Tensor | None = None
+) -> Tensor:
+    """``relu(norm(conv(x)) + shortcut)``. It may overwrite `shortcut`.
+
+    Folding at each call costs about 1% at COCO's sizes, and leaves no copy that could go stale.
+    """
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    weight = (conv.weight * scale[:, None, None, None]).to(x.dtype)
+    bias = (norm.bias - norm.running_mean * scale).to(x.dtype)
+    return fused_conv(x, weight, bias, Geometry.of(conv), relu, shortcut)
