@@ -1,18 +1,20 @@
 """Training and testing through our tools and through MMDetection's."""
 
+import json
 import pickle
+import re
 import shutil
 
 import av
 import pytest
 import torch
-from helpers import ROOT, run_script, run_stock_tool, shrunk
+from helpers import ROOT, run_script, run_stock_tool, saved, shrunk
 from mmdet.apis import DetInferencer, inference_detector, init_detector
 from mmengine import Config
 from mmengine.runner import Runner
 from torch.testing import assert_close
 
-from dab_mm import InputError, load_model
+from dab_mm import Detector, InputError, load_model
 from dab_mm.cli import main
 from dab_mm.config_files import read_config
 
@@ -24,6 +26,7 @@ def config(tmp_path_factory):
     """The paper's recipe with a narrow model, for one epoch."""
     cfg = shrunk(read_config("dab_detr_r50"), **{"bbox_head.num_classes": 80})
     cfg.train_cfg.max_epochs = 1
+    cfg.randomness = dict(seed=0)
     cfg.param_scheduler[0].milestones = [1]
     for stage in ("train", "val", "test"):
         cfg[f"{stage}_dataloader"].update(num_workers=0, persistent_workers=False)
@@ -45,16 +48,30 @@ def run(config, shapes):
 @pytest.fixture(scope="module")
 def trained(run, tmp_path_factory):
     work_dir = tmp_path_factory.mktemp("trained")
-    assert "coco/bbox_mAP" in run("train", work_dir)
+    run("train", work_dir)
     return work_dir / "epoch_1.pth"
 
 
-def contents(path):
-    return torch.load(path, weights_only=True)
+def with_own_boxes(checkpoint, shapes, folder):
+    """A copy of `shapes` whose validation truth is what the model finds, so that its AP is 1."""
+    data = shutil.copytree(shapes, folder / "own_boxes")
+    val, detector = json.loads((data / "annotations/val.json").read_text()), Detector(checkpoint)
+    val["annotations"] = []
+    for image in val["images"]:
+        found = detector(data / "images" / image["file_name"])
+        for (x, y, right, bottom), label in zip(found.boxes.tolist(), found.labels, strict=True):
+            box = dict(category_id=int(label) + 1, bbox=[x, y, right - x, bottom - y])
+            val["annotations"].append(dict(box, image_id=image["id"]))
+    (data / "annotations/val.json").write_text(json.dumps(val))
+    return data
+
+
+def logged_ap(log):
+    return float(re.findall(r"coco/bbox_mAP: (\S+)", log)[-1])
 
 
 def test_checkpoint_is_plain_and_carries_config_and_classes(trained):
-    assert contents(trained)["meta"]["dab_mm"]["format_version"] == 1
+    assert saved(trained)["meta"]["dab_mm"]["format_version"] == 1
     model = load_model(trained)
     assert model.dataset_meta["classes"] == CLASSES
     assert model.bbox_head.num_classes == 3
@@ -64,7 +81,7 @@ def test_resume_goes_on_with_optimiser_and_schedule(run, trained, tmp_path):
     run("train", tmp_path, "--resume", trained, "--cfg-options", "train_cfg.max_epochs=2")
     run("train", tmp_path, "--resume", "--cfg-options", "train_cfg.max_epochs=3")
     assert not (tmp_path / "epoch_1.pth").exists()
-    last = contents(tmp_path / "epoch_3.pth")
+    last = saved(tmp_path / "epoch_3.pth")
     assert last["meta"]["iter"] == 12
     assert {float(state["step"]) for state in last["optimizer"]["state"].values()} == {12}
     assert last["optimizer"]["param_groups"][-1]["lr"] == pytest.approx(1e-5)
@@ -73,7 +90,7 @@ def test_resume_goes_on_with_optimiser_and_schedule(run, trained, tmp_path):
 def test_resume_with_nothing_to_resume_starts_from_load_from(run, trained, tmp_path):
     options = [f"load_from={trained}", "optim_wrapper.optimizer.lr=0.0"]
     run("train", tmp_path, "--resume", "--cfg-options", *options)
-    assert_close(contents(tmp_path / "epoch_1.pth")["state_dict"], contents(trained)["state_dict"])
+    assert_close(saved(tmp_path / "epoch_1.pth")["state_dict"], saved(trained)["state_dict"])
 
 
 def test_weights_alone_cannot_be_resumed(run, trained, tmp_path):
@@ -83,7 +100,7 @@ def test_weights_alone_cannot_be_resumed(run, trained, tmp_path):
 
 
 def test_resume_runs_no_stored_config(run, trained, tmp_path):
-    checkpoint = contents(trained)
+    checkpoint = saved(trained)
     checkpoint["meta"]["config"] = checkpoint["meta"]["cfg"] = f"open('{tmp_path}/ran', 'w')"
     torch.save(checkpoint, tmp_path / "edited.pth")
     assert "resumed epoch: 1" in run("train", tmp_path, "--resume", tmp_path / "edited.pth")
@@ -95,14 +112,17 @@ def test_fine_tuning_keeps_what_fits_and_names_the_rest(run, trained, tmp_path):
     unfetchable = "model.backbone.pretrained=absent.pth"  # overwritten, so never read
     log = run("train", tmp_path, "--cfg-options", *options, unfetchable)
     assert "query_embedding.weight ([12, 4] in the file, [7, 4] in the model)" in log
-    before, after = (contents(path)["state_dict"] for path in (trained, tmp_path / "epoch_1.pth"))
+    before, after = (saved(path)["state_dict"] for path in (trained, tmp_path / "epoch_1.pth"))
     assert [name for name in before if not torch.equal(before[name], after[name])] == [
         "query_embedding.weight"
     ]
 
 
-def test_amp_trains_and_validates_on_any_device(run, tmp_path):
-    assert "coco/bbox_mAP" in run("train", tmp_path, "--amp", "--auto-scale-lr")
+@pytest.mark.parametrize("flags, least_ap", [((), 1), (("--amp", "--auto-scale-lr"), 0.5)])
+def test_training_validates_with_and_without_amp(run, trained, shapes, flags, least_ap, tmp_path):
+    options = "--cfg-options", f"load_from={trained}", "optim_wrapper.optimizer.lr=0.0"
+    data = with_own_boxes(trained, shapes, tmp_path)
+    assert logged_ap(run("train", tmp_path, *flags, *options, data=data)) >= least_ap
 
 
 def test_training_without_a_validation_split(run, shapes, tmp_path):
@@ -128,9 +148,11 @@ def test_every_interface_gives_the_same_detections(run, trained, shapes, tmp_pat
         assert_close(torch.tensor(found), expected)
 
 
-@pytest.mark.parametrize("flag", ["--tta", "--precision=bf16"])
-def test_test_flags(run, trained, flag, tmp_path):
-    assert "coco/bbox_mAP" in run("test", tmp_path, trained, flag)
+@pytest.mark.parametrize("flag, least_ap", [("--tta", 0.2), ("--precision=bf16", 0.5)])
+def test_test_flags_keep_the_detections(run, trained, shapes, flag, least_ap, tmp_path):
+    """But for those that the flipped image's displace, and those that rounding reorders."""
+    data = with_own_boxes(trained, shapes, tmp_path)
+    assert logged_ap(run("test", tmp_path, trained, flag, data=data)) > least_ap
 
 
 def test_testing_stops_on_weights_that_do_not_fit(run, trained, shapes, tmp_path):
@@ -153,7 +175,7 @@ def test_mmengines_own_runner_saves_and_resumes_as_ours(trained, tmp_path):
     assert (tmp_path / "earlier_run_1/epoch_1.pth").read_bytes() == first
     cfg.resume, cfg.train_cfg.max_epochs = True, 2
     Runner.from_cfg(cfg).train()
-    assert contents(tmp_path / "epoch_2.pth")["meta"]["iter"] == 8
+    assert saved(tmp_path / "epoch_2.pth")["meta"]["iter"] == 8
     assert not (tmp_path / "earlier_run_2").exists()
 
 
@@ -164,15 +186,16 @@ def test_stock_runner_does_not_score_random_weights(trained, tmp_path):
         Runner.from_cfg(cfg).test()
 
 
-def test_mmdetections_train_tool_resumes_and_our_test_tool_scores(trained, tmp_path):
+def test_mmdetections_train_tool_resumes_and_our_test_tool_scores(trained, shapes, tmp_path):
     config = trained.with_name("small.py")
     options = ["--resume", trained, "--cfg-options", "train_cfg.max_epochs=2"]
     run_stock_tool("train", config, "--work-dir", tmp_path, *options)
-    assert contents(tmp_path / "epoch_2.pth")["meta"]["iter"] == 8
+    assert saved(tmp_path / "epoch_2.pth")["meta"]["iter"] == 8
 
-    arguments = [config, tmp_path / "epoch_2.pth", "--work-dir", tmp_path / "test"]
+    data = with_own_boxes(tmp_path / "epoch_2.pth", shapes, tmp_path)
+    arguments = [config, tmp_path / "epoch_2.pth", "--data", data, "--work-dir", tmp_path / "test"]
     run_script(ROOT / "tools/test.py", *arguments)
-    assert "coco/bbox_mAP" in next(tmp_path.glob("test/*/*.log")).read_text()
+    assert logged_ap(next(tmp_path.glob("test/*/*.log")).read_text()) == 1
 
 
 def test_demo_writes_scores_pictures_and_a_checkpoint(tmp_path, monkeypatch, capsys):
