@@ -4,6 +4,7 @@ from functools import cache
 import pytest
 import torch
 from hypothesis import settings
+from shortcuts import skip_chores
 
 import dab_mm  # noqa: F401  (makes mmdet importable)
 
@@ -20,16 +21,15 @@ def seeded_mmdet_scope():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def unformatted_configs():
-    """Laying out a config's text takes most of the time of a small run."""
+def without_chores():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mmengine.config.config.FormatCode", lambda text, **style: (text, False))
+        skip_chores(patch)
         yield
 
 
 @pytest.fixture(scope="module", autouse=True)
 def short_collections():
-    """Each data set collects garbage, which would search all that earlier tests have imported."""
+    """Keeps all that earlier tests have imported out of the garbage collector's searches."""
     gc.collect()
     gc.freeze()
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from helpers import assert_same_gradients, small_config
 from torch.testing import assert_close
+from two_processes import save_results
 
 from dab_mm import Detector, Tracker
 from dab_mm.data.images import images_in
@@ -76,6 +77,7 @@ def folders(checkpoints, shapes, tmp_path_factory):
     root = tmp_path_factory.mktemp("processes")
     for name in FAMILIES:
         prepare(name, root / name, shapes, checkpoints(name))
+        save_results("none", root / name)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
@@ -94,7 +96,7 @@ def folders(checkpoints, shapes, tmp_path_factory):
                 process.terminate()
 
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
-    wait(start("none"), start("pytorch", *torchrun, f"--master-port={port}"))
+    wait(start("pytorch", *torchrun, f"--master-port={port}"))
     slurm = dict(SLURM_NTASKS="2", SLURM_NODELIST="here", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     wait(*(start("slurm", **slurm, SLURM_PROCID=rank, SLURM_LOCALID=rank) for rank in "01"))
     return root

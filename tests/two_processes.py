@@ -1,5 +1,6 @@
 """Run by each process of `test_processes.py`: saves its gradients and its scores."""
 
+import gc
 import pickle
 import sys
 from pathlib import Path
@@ -7,8 +8,10 @@ from pathlib import Path
 import dab_mm  # noqa: F401
 
 # isort: split
+import pytest
 import torch
 from mmengine import Config
+from shortcuts import skip_chores
 
 from dab_mm.commands.running import test, train
 from dab_mm.training.config import Options
@@ -32,14 +35,20 @@ def freeze_batch_norm(module, inputs):
         module.eval()
 
 
-if __name__ == "__main__":
-    torch.nn.modules.module.register_module_forward_pre_hook(freeze_batch_norm)
-    launcher, *folders = sys.argv[1:]
-    for folder in map(Path, folders):
-        cfg = Config.fromfile(folder / "config.py", format_python_code=False)
-        options = Options(launcher=launcher, work_dir=folder / launcher)
-        cfg.train_dataloader.batch_size = 2 if launcher == "none" else 1
-        out = None if "tracker" in cfg.model else folder / f"{launcher}.pkl"
+def save_results(launcher, folder):
+    cfg = Config.fromfile(folder / "config.py", format_python_code=False)
+    options = Options(launcher=launcher, work_dir=folder / launcher)
+    cfg.train_dataloader.batch_size = 2 if launcher == "none" else 1
+    out = None if "tracker" in cfg.model else folder / f"{launcher}.pkl"
+    with torch.nn.modules.module.register_module_forward_pre_hook(freeze_batch_norm):
         results = gradients_and_scores(cfg, options, folder / "model.pth", out)
-        if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
-            (folder / f"{launcher}.results").write_bytes(pickle.dumps(results))
+    if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+        (folder / f"{launcher}.results").write_bytes(pickle.dumps(results))
+
+
+if __name__ == "__main__":
+    launcher, *folders = sys.argv[1:]
+    skip_chores(pytest.MonkeyPatch())
+    gc.disable()
+    for folder in map(Path, folders):
+        save_results(launcher, folder)
