@@ -2,15 +2,19 @@ PYTHON ?= python3
 BIN = .venv/bin
 CLASSIC = .venv-classic
 
-.PHONY: demo test test-slow test-classic benchmark
+.PHONY: demo test lint test-current test-slow test-classic benchmark
 
 demo: .venv/.installed-lite
 	$(BIN)/dab-mm demo
 
-test: .venv/.installed-dev
+test: lint test-current
+
+lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test-current: .venv/.installed-dev
 	$(BIN)/pytest
 
 # DETR's AP on real images, and the export of every model.
