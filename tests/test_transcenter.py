@@ -104,10 +104,7 @@ def test_trunk_takes_deformable_detrs_weights_and_equals_it():
 
 @pytest.mark.parametrize("with_offsets", [True, False])
 @pytest.mark.parametrize("peaks", [3, 300])
-def test_cached_sparse_inference_equals_the_dense_form_at_the_peaks(
-    with_offsets, peaks, monkeypatch
-):
-    monkeypatch.setattr("dab_mm.layers.deformable_encoder._NUMBERS_AT_ONCE", 3000)
+def test_cached_sparse_inference_equals_the_dense_form_at_the_peaks(with_offsets, peaks):
     settings = {"test_cfg.score_thr": 0, "test_cfg.max_per_img": peaks}
     settings |= {"tracker.score_thr": 0, "tracker.birth_thr": 0}
     model = small_model(**settings, **{"bbox_head.with_offsets": with_offsets}).eval()
