@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -40,7 +41,8 @@ def brief_runs(checkpoints, monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        *("README", "docs/commands", "docs/checkpoints", "docs/models"),
+        *("README", "docs/commands", "docs/inputs", "docs/scores", "docs/checkpoints"),
+        *("docs/models", "docs/contributing", "docs/reliability"),
         *("docs/training", "docs/tracking", pytest.param("docs/export", marks=needs_onnx)),
     ],
 )
@@ -48,9 +50,9 @@ def test_examples_run(page, checkpoints, shapes, moving_shapes, request, tmp_pat
     """On small stand-ins for the files that they name."""
     checkpoint, image = str(checkpoints("detr_r50")), str(shapes / "images/val_0.png")
     frames, images = moving_shapes / "val/c/img1", shapes / "images"
-    names = dict(CHECKPOINT=checkpoint, IMAGE=image, IMAGES=images, PHOTOS=images, TRUTH=shapes)
-    names |= dict(FOOTAGE=frames, VIDEO=frames, FRAMES=images_in(frames), checkpoint=checkpoint)
-    names |= dict(COCO_FOLDER=shapes, MOT_FOLDER=moving_shapes, person="circle")
+    names = dict(CHECKPOINT=checkpoint, checkpoint=checkpoint, FRAMES=images_in(frames))
+    names |= dict(COCO_FOLDER=shapes, cells=shapes, MOT_FOLDER=moving_shapes)
+    names |= {"photos": images, "labels.json": shapes, "street.mp4": frames, "person": "circle"}
     names["DIR"] = moving_shapes if "tracking" in page else shapes
     text = (ROOT / f"{page}.md").read_text().replace("\\\n", "")
     text = re.sub(r'hf://[^\s"]+|work_dirs/demo/model\.pth', checkpoint, text)
@@ -59,6 +61,9 @@ def test_examples_run(page, checkpoints, shapes, moving_shapes, request, tmp_pat
         request.getfixturevalue("brief_runs")
 
     monkeypatch.chdir(tmp_path)
+    sequence = shutil.copytree(frames.parent, tmp_path / "MOT17-09-FRCNN")
+    (sequence / "det").mkdir(exist_ok=True)
+    shutil.copy(sequence / "gt/gt.txt", sequence / "det/det.txt")
     examples = re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL)
     assert examples
     for language, code in examples:
@@ -80,3 +85,12 @@ def test_links_and_config_names(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
     for name in re.findall(r"(?<![\w/.])(?:configs/)?(\w+_(?:r50|r101|finetune)\w*)", text):
         assert (CONFIG_DIR / f"{name}.py").exists()
+
+
+def test_the_head_of_the_speed_table_repeats_the_full_table():
+    text = (ROOT / "docs/benchmarks.md").read_text()
+    head, full_table = text.split("### The full table")
+    rows = re.findall(r"^(\| .+ \| \d+ \|) ([\d.]+x) \|$", head, re.MULTILINE)
+    assert rows
+    for work_and_time, ratio in rows:
+        assert re.search(f"{re.escape(work_and_time)}.* {re.escape(ratio)} stock", full_table)
