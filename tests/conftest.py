@@ -27,6 +27,15 @@ def without_chores():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def autograd_without_threads():
+    """The first backward pass starts a thread for each GPU, and no forked child can train then.
+
+    It must come before any export or compilation, after which PyTorch counts a fake GPU.
+    """
+    torch.ones((), requires_grad=True).backward()
+
+
 @pytest.fixture(scope="module", autouse=True)
 def short_collections():
     """Keeps all that earlier tests have imported out of the garbage collector's searches."""
