@@ -100,5 +100,14 @@ def test_parts_of_one_rank_form_no_cycle(own_imports):
     order.prepare()  # raises an error that names the cycle
 
 
+def test_only_ops_imports_the_kernels(own_imports):
+    importers = {
+        module
+        for module, name in own_imports
+        if is_within(name, "dab_mm.ops.cpu") or is_within(name, "dab_mm.ops.cuda")
+    }
+    assert not {module for module in importers if not is_within(module, "dab_mm.ops")}
+
+
 def test_the_package_uses_no_mocks(imports):
     assert not [module for module, name in imports if is_within(name, "unittest.mock")]
