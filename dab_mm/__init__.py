@@ -11,14 +11,16 @@ from dab_mm.errors import InputError
 
 if TYPE_CHECKING:
     from dab_mm.apis.detector import Detector
+    from dab_mm.apis.memory import empty_cache
     from dab_mm.apis.models import load_model
     from dab_mm.apis.results import Detections, Tracks
     from dab_mm.apis.tracker import Tracker
 
-__all__ = ["Detections", "Detector", "InputError", "Tracker", "Tracks", "load_model"]
+__all__ = ["Detections", "Detector", "InputError", "Tracker", "Tracks", "empty_cache", "load_model"]
 __version__ = "0.1.0"
 
 _LAZY_NAMES = {
+    "empty_cache": "memory",
     "load_model": "models",
     "Detections": "results",
     "Detector": "detector",

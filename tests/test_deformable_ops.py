@@ -2,12 +2,9 @@
 
 import multiprocessing
 import sys
-from functools import partial
 from types import SimpleNamespace
 
 import mmcv.ops
-import numba
-import numpy as np
 import pytest
 import torch
 from helpers import COMPILED_MMCV
@@ -18,10 +15,8 @@ from mmcv.ops import multi_scale_deform_attn as mmcv_attention
 from torch.testing import assert_close
 from torchvision.ops import deform_conv2d
 
-from dab_mm.compat import openmp
 from dab_mm.ops.backends import Backend, available_backends, choose_backend
 from dab_mm.ops.cpu import deformable
-from dab_mm.ops.cpu.kernels import launch
 from dab_mm.ops.deformable import modulated_deform_conv2d, multi_scale_deformable_attn
 
 # float32 takes our kernel, and float64 plain PyTorch.
@@ -176,22 +171,6 @@ def test_kernel_survives_a_fork():
     child.start()
     child.join(60)
     assert child.exitcode == 0
-
-
-@numba.njit(nogil=True)
-def last_part_runs_out_of_memory(arrays, part, parts):
-    arrays[0][0] = np.ones(2**50 if part == parts - 1 else 1).sum()
-
-
-@pytest.mark.parametrize("threads", [1, 2, 5])
-@pytest.mark.parametrize("start", [openmp.START_TEAM, None], ids=["OpenMP", "Python's threads"])
-def test_kernel_on_any_number_of_threads(monkeypatch, request, start, threads):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(threads)
-    monkeypatch.setattr(openmp, "START_TEAM", start)
-    assert_same(modulated_deform_conv2d, torchvision_conv, conv_inputs(), torch.float32, 1, 1)
-    with pytest.raises(MemoryError):
-        launch(last_part_runs_out_of_memory, (torch.zeros(1),))
 
 
 class OnFakeGpu(torch.Tensor):

@@ -1,40 +1,59 @@
-"""For kernels: multiplying and copying blocks of matrices, small enough for the cache."""
+"""The GEMM micro-kernel, and the packing of its operand, for blocks that fit the cache.
+
+Only compiled code calls these functions.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numba import uint64
-from numba.core.codegen import get_host_cpu_features
 
-from dab_mm.ops.cpu.kernels import inlined, kernel
-from dab_mm.ops.cpu.vectors import load, multiply_add, prefetch, rectified, store, transpose, zeros
+from dab_mm.ops.cpu.jit import CPU_FEATURES, inlined, kernel
+from dab_mm.ops.cpu.vectors import (
+    CACHE_LINE,
+    load,
+    maximum,
+    multiply_add,
+    prefetch,
+    store,
+    transpose_16x16,
+    zeros,
+)
 
-FEATURES = get_host_cpu_features()
-# The sums for six rows and so many columns just fit the registers.
-LANES = 64 if "+avx512f" in FEATURES else 16
-COLUMNS = min(32, LANES)  # a product has a multiple of so many
-OFF = np.False_  # for Python's own False, Numba would compile a function once more
-LINE = 16  # floats in a line of the cache
+# A tile of the output has six rows of `LANES` columns. Its sums take 24 of AVX-512's 32 registers,
+# or 12 of AVX2's 16.
+_TILE_ROWS = 6
+LANES = 64 if "avx512f" in CPU_FEATURES else 16
+# The last tile may be this narrow, so a product's columns must be a multiple of it.
+MIN_LANES = min(32, LANES)
+
+NO_RELU = np.False_  # For Python's literal False, Numba would compile the callee once more.
+_PREFETCH_ROWS = 24  # how far ahead `pack` fetches
 
 
 @inlined
 def multiply(a: Any, b: Any, y: Any) -> None:
-    multiply_and_add(a, b, y[:0, 0], y[:0], OFF, y)
+    """``y = a @ b``."""
+    no_bias, no_addend = y[:0, 0], y[:0]
+    gemm(a, b, no_bias, no_addend, NO_RELU, y)
 
 
 @inlined
 def accumulate(a: Any, b: Any, y: Any) -> None:
-    multiply_and_add(a, b, y[:0, 0], y, OFF, y)
+    """``y += a @ b``."""
+    no_bias = y[:0, 0]
+    gemm(a, b, no_bias, y, NO_RELU, y)
 
 
 @kernel
-def multiply_and_add(a: Any, b: Any, bias: Any, addend: Any, relu: bool, y: Any) -> None:
-    """``y = relu(a @ b + bias + addend)``. Either of those two may be empty.
+def gemm(a: Any, b: Any, bias: Any, addend: Any, relu: bool, y: Any) -> None:
+    """``y = a @ b + bias + addend``, followed by ReLU if `relu` is set.
 
-    The rows of all but `a` are contiguous.
+    `a` [M, K] may have any strides. `b` [K, N], `bias` [N], `addend` [M, N] and `y` [M, N] have
+    contiguous rows. An empty `bias` or `addend` is left out.
     """
-    for top in range(0, len(y), 6):
+    for top in range(0, len(y), _TILE_ROWS):
         for left in range(0, y.shape[1], LANES):
             if left + LANES <= y.shape[1]:
                 _wide_tile(a, b, bias, addend, relu, y, top, left)
@@ -42,75 +61,85 @@ def multiply_and_add(a: Any, b: Any, bias: Any, addend: Any, relu: bool, y: Any)
                 _narrow_tile(a, b, bias, addend, relu, y, top, left)
 
 
-def _tile_of(lanes: int) -> Callable:
+def _define_micro_kernel(lanes: int) -> Callable:
     @inlined
     def tile(
         a: Any, b: Any, bias: Any, addend: Any, relu: bool, y: Any, top: int, left: int
     ) -> None:
-        p = q = r = s = t = u = load(bias, left, lanes) if len(bias) else zeros(lanes)
-        rows = _six_rows(top, len(a) - 1)
+        initial = load(bias, left, lanes) if len(bias) else zeros(lanes)
+        sum0 = sum1 = sum2 = sum3 = sum4 = sum5 = initial
+        rows = _tile_rows(top, len(a) - 1)
         for k in range(len(b)):
-            if k % LINE == 0:
-                _fetch_for_the_tile_below(a, addend, y, top + 6, left, k, lanes)
-            vector, column = load(b, (k, left), lanes), uint64(k)
-            p = multiply_add(a[rows[0], column], vector, p)
-            q = multiply_add(a[rows[1], column], vector, q)
-            r = multiply_add(a[rows[2], column], vector, r)
-            s = multiply_add(a[rows[3], column], vector, s)
-            t = multiply_add(a[rows[4], column], vector, t)
-            u = multiply_add(a[rows[5], column], vector, u)
-        for row in range(top, min(top + 6, len(y))):
-            value = p + load(addend, (row, left), lanes) if len(addend) else p
-            store(y, (row, left), rectified(value) if relu else value)
-            p, q, r, s, t = q, r, s, t, u
+            if k % CACHE_LINE == 0:
+                _prefetch_tile(a, addend, y, top + _TILE_ROWS, left, k, lanes)
+            b_row, column = load(b, (k, left), lanes), uint64(k)
+            sum0 = multiply_add(a[rows[0], column], b_row, sum0)
+            sum1 = multiply_add(a[rows[1], column], b_row, sum1)
+            sum2 = multiply_add(a[rows[2], column], b_row, sum2)
+            sum3 = multiply_add(a[rows[3], column], b_row, sum3)
+            sum4 = multiply_add(a[rows[4], column], b_row, sum4)
+            sum5 = multiply_add(a[rows[5], column], b_row, sum5)
+        for row in range(top, min(top + _TILE_ROWS, len(y))):
+            result = sum0 + load(addend, (row, left), lanes) if len(addend) else sum0
+            store(y, (row, left), maximum(result, zeros(lanes)) if relu else result)
+            # Registers can't be indexed, so the next row's sum moves up into `sum0`.
+            sum0, sum1, sum2, sum3, sum4 = sum1, sum2, sum3, sum4, sum5
 
     return tile
 
 
-_wide_tile, _narrow_tile = _tile_of(LANES), _tile_of(COLUMNS)
+_wide_tile = _define_micro_kernel(LANES)
+_narrow_tile = _define_micro_kernel(MIN_LANES)
 
 
 @inlined
-def _fetch_for_the_tile_below(
-    a: Any, addend: Any, y: Any, top: int, left: int, start: int, lanes: int
-) -> None:
-    """A little at a time, so that the wait for memory hides behind the sums."""
-    if left == 0:
-        for n in range(LINE):  # a diagonal meets every line, whether or not `a` is transposed
-            prefetch(a, ((top + n % 8) * a.strides[0] + (start + n) * a.strides[1]) >> 2)
-    if start < lanes:
-        for row in range(top, top + 6):
-            prefetch(y, (row, left + start))
-            prefetch(addend, (row, left + start))
+def _tile_rows(top: int, last: int) -> tuple:
+    """The indices of a tile's rows. Past the end of the matrix, its `last` row is repeated."""
 
-
-@inlined
-def _six_rows(top: int, last: int) -> tuple:
-    def row(index: int) -> Any:
-        return uint64(min(top + index, last))  # unsigned, it needs no test for being negative
+    def row(offset: int) -> Any:
+        return uint64(min(top + offset, last))  # Numba tests a signed index for being negative.
 
     return row(0), row(1), row(2), row(3), row(4), row(5)
 
 
+@inlined
+def _prefetch_tile(a: Any, addend: Any, y: Any, top: int, left: int, k: int, lanes: int) -> None:
+    """Fetch a little of a later tile at each step `k`, so that the arithmetic hides the wait."""
+    if left == 0:
+        # A diagonal meets every cache line, whether or not `a` is transposed.
+        for step in range(CACHE_LINE):
+            byte_offset = (top + step % 8) * a.strides[0] + (k + step) * a.strides[1]
+            prefetch(a, byte_offset >> 2)
+    if k < lanes:
+        for row in range(top, top + _TILE_ROWS):
+            prefetch(y, (row, left + k))
+            prefetch(addend, (row, left + k))
+
+
 @kernel
-def copy(source: Any, room: Any) -> Any:
-    """Put `source` in the corner of `room`, whose rows are contiguous, and return that corner."""
+def pack(source: Any, target: Any) -> Any:
+    """Copy `source` [M, N], of any strides, to ``target[:M, :N]``, and return that view.
+
+    The rows of `target` are contiguous.
+    """
     rows, columns = source.shape
-    done_rows, done_columns = 0, columns // LINE * LINE
+    # Vectors copy so many rows and columns, and a scalar loop copies the rest.
+    vector_rows, vector_columns = 0, columns // CACHE_LINE * CACHE_LINE
     if source.strides[1] == source.itemsize:
-        done_rows = rows
+        vector_rows = rows
         for i in range(rows):
-            for j in range(0, done_columns, LINE):
-                prefetch(source, (i + 24, j))
-                store(room, (i, j), load(source, (i, j), LINE))
+            for j in range(0, vector_columns, CACHE_LINE):
+                prefetch(source, (i + _PREFETCH_ROWS, j))
+                store(target, (i, j), load(source, (i, j), CACHE_LINE))
     elif source.strides[0] == source.itemsize:
-        done_rows, turned = rows // LINE * LINE, source.T
-        for j in range(0, done_columns, LINE):
-            for i in range(0, done_rows, LINE):
-                for ahead in range(j + LINE, j + 2 * LINE):
-                    prefetch(turned, (ahead, i))
-                transpose(turned, (j, i), room, (i, j))
+        vector_rows = rows // CACHE_LINE * CACHE_LINE
+        transposed = source.T
+        for j in range(0, vector_columns, CACHE_LINE):
+            for i in range(0, vector_rows, CACHE_LINE):
+                for next_j in range(j + CACHE_LINE, j + 2 * CACHE_LINE):
+                    prefetch(transposed, (next_j, i))
+                transpose_16x16(transposed, (j, i), target, (i, j))
     for i in range(rows):
-        for j in range(done_columns if i < done_rows else 0, columns):
-            room[i, j] = source[i, j]
-    return room[:rows, :columns]
+        for j in range(vector_columns if i < vector_rows else 0, columns):
+            target[i, j] = source[i, j]
+    return target[:rows, :columns]

@@ -1,13 +1,13 @@
 """The weighted bilinear gather as Numba loops, forward and backward.
 
-Arrays are contiguous float32: `value` [B, S, G, C] holds the levels' cells row by row, `points`
-[B, Q, G, L, P, 2] are (x, y), and `weights` are [B, Q, G, L, P]. `levels` [L, 3] has each level's
-height, width and first cell. `normalised` points run from 0 to 1 across a level; else in cells.
-C is a multiple of `LANES`, and `value` may also be in bfloat16.
+Arrays are contiguous float32. `value` [B, S, G, C] holds the levels' cells row by row, and may also
+be bfloat16. Its C is a multiple of `LANES`. `points` [B, Q, G, L, P, 2] are (x, y), and `weights`
+are [B, Q, G, L, P]. `levels` [L, 3] has each level's height, width and first cell. Points are
+measured in cells, or run from 0 to 1 across their level if they are `normalised`.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,20 +15,21 @@ import torch.nn.functional as F
 from numba import float32, int32, uint64
 from torch import Tensor
 
-from dab_mm.ops.cpu.kernels import inlined, kernel, launch, share
+from dab_mm.ops.cpu.jit import inlined, kernel
+from dab_mm.ops.cpu.kernels import launch, partition
 from dab_mm.ops.cpu.memory import empty
-from dab_mm.ops.cpu.vectors import load, store, total, zeros
+from dab_mm.ops.cpu.vectors import load, reduce_sum, store, zeros
 
 LANES = 16
+# With Python's own numbers, Numba would compute in float64.
 _ZERO, _HALF, _ONE, _TWO = map(np.float32, (0, 0.5, 1, 2))
-_NEXT = np.uint64(1)  # unsigned indices need no test for negative ones
 
 
 def readable(value: Tensor) -> Tensor:
-    """`value` as the loops need it, with channels of zeros added if need be."""
+    """`value` [B, S, G, C] as the kernels need it, with C padded by zeros to whole vectors."""
     value = value if value.dtype == torch.bfloat16 else value.float()
-    spare = -value.shape[3] % LANES
-    return (F.pad(value, (0, spare)) if spare else value).contiguous()
+    padding = -value.shape[3] % LANES
+    return (F.pad(value, (0, padding)) if padding else value).contiguous()
 
 
 def gather(
@@ -49,126 +50,184 @@ def gather_backward(
     grad_output: Tensor,
     grad_value: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Add to `grad_value`, and return the gradients of `points` and `weights`."""
-    # A thread owns some channels of an image, so no two add to one place.
-    slices = math.ceil(torch.get_num_threads() / max(1, value.shape[0] * value.shape[2]))
-    grads = [empty(like, slices, *like.shape) for like in (points, weights)]
-    tensors = (value, levels, points, weights, grad_output, grad_value, *grads)
+    """Add to `grad_value` [B, S, G, C], and return the gradients of `points` and `weights`.
+
+    `grad_output` is [B, Q, G, C].
+    """
+    # A task is one group of one image, so that no two threads add to the same place. If there are
+    # more threads than that, the channels are split into slices of at least one vector. Each slice
+    # needs its own gradients of the points and the weights, which are summed afterwards.
+    batch, _, groups, channels = value.shape
+    threads_per_group = math.ceil(torch.get_num_threads() / max(1, batch * groups))
+    num_slices = min(threads_per_group, channels // LANES)
+    grad_points = empty(points, num_slices, *points.shape)
+    grad_weights = empty(weights, num_slices, *weights.shape)
+    tensors = value, levels, points, weights, grad_output, grad_value, grad_points, grad_weights
     launch(_backward, tensors, normalised)
-    grad_points, grad_weights = (grad.sum(0) if slices > 1 else grad[0] for grad in grads)
-    return grad_points, grad_weights
+    if num_slices == 1:
+        return grad_points[0], grad_weights[0]
+    return grad_points.sum(0), grad_weights.sum(0)
+
+
+class _Neighbours(NamedTuple):
+    """The two cells around a position on one axis.
+
+    Each has a coefficient in the interpolation, and that coefficient's slope with the position.
+    """
+
+    low: Any
+    high: Any
+    low_coefficient: Any
+    high_coefficient: Any
+    low_slope: Any
+    high_slope: Any
 
 
 @inlined
-def _neighbours(position: Any, size: Any, normalised: bool) -> tuple:
-    """Along one axis: the two cells around `position`, and for each its share and that share's
-    slope. A cell outside has share 0, a position that isn't finite NaN, and both an index inside.
-    """
+def _neighbours(position: Any, size: Any, normalised: bool) -> _Neighbours:
+    """A cell outside the level has index 0 and coefficient 0, so that reading it is harmless."""
     slope = size if normalised else _ONE
-    cell = position * size - _HALF if normalised else position
-    cell = cell if cell > -_TWO else -_TWO
-    cell = cell if cell < size else size
-    low = np.floor(cell)
-    high, beyond = low + _ONE, cell - low + position * _ZERO
-    has_low, has_high = float32((low >= 0) & (low < size)), float32((high >= 0) & (high < size))
-    return (
-        int32(low * has_low),
-        int32(high * has_high),
-        (_ONE - beyond) * has_low,
-        beyond * has_high,
-        -slope * has_low,
-        slope * has_high,
+    in_cells = position * size - _HALF if normalised else position
+    clamped = in_cells if in_cells > -_TWO else -_TWO  # This replaces a NaN too.
+    clamped = clamped if clamped < size else size
+    low = np.floor(clamped)
+    high = low + _ONE
+    fraction = clamped - low + position * _ZERO  # This is NaN if the position isn't finite.
+    low_inside = float32((low >= 0) & (low < size))
+    high_inside = float32((high >= 0) & (high < size))
+    return _Neighbours(
+        int32(low * low_inside),
+        int32(high * high_inside),
+        (_ONE - fraction) * low_inside,
+        fraction * high_inside,
+        -slope * low_inside,
+        slope * high_inside,
     )
 
 
 @inlined
-def _corners(first: Any, width: Any, y: tuple, x: tuple) -> tuple:
-    top, bottom = first + y[0] * int32(width), first + y[1] * int32(width)
-    return top + x[0], top + x[1], bottom + x[0], bottom + x[1]
-
-
-@kernel
-def _forward(arrays: tuple, normalised: bool, part: int, parts: int) -> None:
-    value, levels, points, weights, output = arrays
-    batch, num_queries, groups, num_levels, num_points = weights.shape
-    num_cells, channels = value.shape[1], value.shape[3]
-    cell_step, in_group = groups * channels, num_levels * num_points
-    samples = groups * in_group  # of a query
-    points, weights = points.ravel(), weights.ravel()
-    level_of = np.arange(samples) // num_points % num_levels
-    heights, widths = levels[level_of, 0].astype(float32), levels[level_of, 1].astype(float32)
-    firsts = levels[level_of, 2].astype(int32)
-    cells, shares = np.empty(4 * samples, int32), np.empty(4 * samples, float32)
-    for query in range(*share(batch * num_queries, part, parts)):
-        # With all its places known first, a query's reads overlap while they wait for memory.
-        where, amounts = points[2 * query * samples :], weights[query * samples :]
-        for s in range(samples):
-            x = _neighbours(where[2 * s], widths[s], normalised)
-            y = _neighbours(where[2 * s + 1], heights[s], normalised)
-            i, j, k, m = _corners(firsts[s], widths[s], y, x)
-            upper, lower, at = y[2] * amounts[s], y[3] * amounts[s], 4 * s
-            cells[at], cells[at + 1], cells[at + 2], cells[at + 3] = i, j, k, m
-            shares[at], shares[at + 1] = upper * x[2], upper * x[3]
-            shares[at + 2], shares[at + 3] = lower * x[2], lower * x[3]
-        image = query // num_queries * num_cells * cell_step
-        for group in range(groups):
-            for c in range(group * channels, (group + 1) * channels, LANES):
-                summed = zeros(LANES)
-                for sample in range(group * in_group, (group + 1) * in_group):
-                    mixed = zeros(LANES)
-                    for corner in range(4):
-                        n = uint64(4 * sample + corner)
-                        mixed += shares[n] * load(value, image + cells[n] * cell_step + c, LANES)
-                    summed += mixed
-                store(output, query * cell_step + c, summed)
-
-
-@kernel
-def _backward(arrays: tuple, normalised: bool, part: int, parts: int) -> None:
-    value, levels, points, weights, grad, grad_value, grad_points, grad_weights = arrays
-    slices, batch, num_queries, groups, num_levels, num_points = grad_weights.shape
-    num_cells, channels = value.shape[1], value.shape[3]
-    points, weights, cell_step = points.reshape(-1, 2), weights.ravel(), groups * channels
-    for task in range(*share(slices * batch * groups, part, parts)):
-        piece, image, group = task % slices, task // slices // groups, task // slices % groups
-        first, last = share(channels // LANES, piece, slices)
-        first, last = group * channels + first * LANES, group * channels + last * LANES
-        to_points, to_weights = grad_points[piece].reshape(-1, 2), grad_weights[piece].ravel()
-        for query in range(image * num_queries, (image + 1) * num_queries):
-            out = query * cell_step
-            sample = uint64((query * groups + group) * num_levels * num_points)
-            for level in range(num_levels):
-                height, width = float32(levels[level, 0]), float32(levels[level, 1])
-                origin = image * num_cells + levels[level, 2]
-                for _ in range(num_points):
-                    x = _neighbours(points[sample, 0], width, normalised)
-                    y = _neighbours(points[sample, 1], height, normalised)
-                    i, j, k, m = _corners(origin, width, y, x)
-                    i, j, k, m = i * cell_step, j * cell_step, k * cell_step, m * cell_step
-                    weight = weights[sample]
-                    di = dj = dk = dm = zeros(LANES)
-                    for c in range(first, last, LANES):
-                        given = load(grad, out + c, LANES)
-                        di, dj = (
-                            di + given * load(value, i + c, LANES),
-                            dj + given * load(value, j + c, LANES),
-                        )
-                        dk, dm = (
-                            dk + given * load(value, k + c, LANES),
-                            dm + given * load(value, m + c, LANES),
-                        )
-                        _add(grad_value, i + c, weight * y[2] * x[2] * given)
-                        _add(grad_value, j + c, weight * y[2] * x[3] * given)
-                        _add(grad_value, k + c, weight * y[3] * x[2] * given)
-                        _add(grad_value, m + c, weight * y[3] * x[3] * given)
-                    upper, lower = x[2] * di + x[3] * dj, x[2] * dk + x[3] * dm
-                    left, right = y[2] * di + y[3] * dk, y[2] * dj + y[3] * dm
-                    to_weights[sample] = total(y[2] * upper + y[3] * lower)
-                    to_points[sample, 0] = weight * total(x[4] * left + x[5] * right)
-                    to_points[sample, 1] = weight * total(y[4] * upper + y[5] * lower)
-                    sample += _NEXT
+def _corner_cells(first_cell: Any, width: Any, y: _Neighbours, x: _Neighbours) -> tuple:
+    """The cells to the north-west, north-east, south-west and south-east of a point."""
+    north = first_cell + y.low * int32(width)
+    south = first_cell + y.high * int32(width)
+    return north + x.low, north + x.high, south + x.low, south + x.high
 
 
 @inlined
-def _add(array: Any, index: int, vector: Any) -> None:
-    store(array, index, load(array, index, LANES) + vector)
+def _corner_weights(weight: Any, y: _Neighbours, x: _Neighbours) -> tuple:
+    """A sample's `weight`, divided among the same four cells."""
+    north, south = weight * y.low_coefficient, weight * y.high_coefficient
+    west, east = x.low_coefficient, x.high_coefficient
+    return north * west, north * east, south * west, south * east
+
+
+@kernel
+def _forward(arrays: tuple, normalised: bool, thread: int, num_threads: int) -> None:
+    value, levels, points, weights, output = arrays
+    batch, num_queries, groups, num_levels, num_points = weights.shape
+    num_cells, channels = value.shape[1], value.shape[3]
+    cell_stride = groups * channels
+    samples_per_group = num_levels * num_points
+    samples_per_query = groups * samples_per_group
+    points, weights = points.ravel(), weights.ravel()
+
+    # These tables have an entry for each sample of a query, or for each of its four corners.
+    level_of_sample = np.arange(samples_per_query) // num_points % num_levels
+    heights = levels[level_of_sample, 0].astype(float32)
+    widths = levels[level_of_sample, 1].astype(float32)
+    first_cells = levels[level_of_sample, 2].astype(int32)
+    cells = np.empty(4 * samples_per_query, int32)
+    cell_weights = np.empty(4 * samples_per_query, float32)
+
+    for query in range(*partition(batch * num_queries, thread, num_threads)):
+        # With all cells known first, the reads below can overlap while they wait for memory.
+        query_points = points[2 * query * samples_per_query :]
+        query_weights = weights[query * samples_per_query :]
+        for sample in range(samples_per_query):
+            x = _neighbours(query_points[2 * sample], widths[sample], normalised)
+            y = _neighbours(query_points[2 * sample + 1], heights[sample], normalised)
+            _store_four(cells, sample, _corner_cells(first_cells[sample], widths[sample], y, x))
+            _store_four(cell_weights, sample, _corner_weights(query_weights[sample], y, x))
+
+        image_offset = query // num_queries * num_cells * cell_stride
+        for group in range(groups):
+            for channel in range(group * channels, (group + 1) * channels, LANES):
+                total = zeros(LANES)
+                for sample in range(group * samples_per_group, (group + 1) * samples_per_group):
+                    interpolated = zeros(LANES)
+                    for corner in range(4):
+                        entry = uint64(4 * sample + corner)
+                        offset = image_offset + cells[entry] * cell_stride + channel
+                        interpolated += cell_weights[entry] * load(value, offset, LANES)
+                    total += interpolated
+                store(output, query * cell_stride + channel, total)
+
+
+@inlined
+def _store_four(table: Any, sample: int, corners: tuple) -> None:
+    start = 4 * sample
+    table[start], table[start + 1], table[start + 2], table[start + 3] = corners
+
+
+@kernel
+def _backward(arrays: tuple, normalised: bool, thread: int, num_threads: int) -> None:
+    value, levels, points, weights, grad, grad_value, grad_points, grad_weights = arrays
+    num_slices, batch, num_queries, groups, num_levels, num_points = grad_weights.shape
+    num_cells, channels = value.shape[1], value.shape[3]
+    cell_stride = groups * channels
+    points, weights = points.reshape(-1, 2), weights.ravel()
+    for task in range(*partition(batch * groups * num_slices, thread, num_threads)):
+        image_and_group, slice_index = divmod(task, num_slices)
+        image, group = divmod(image_and_group, groups)
+        first_vector, end_vector = partition(channels // LANES, slice_index, num_slices)
+        first_channel = group * channels + first_vector * LANES
+        end_channel = group * channels + end_vector * LANES
+        slice_grad_points = grad_points[slice_index].reshape(-1, 2)
+        slice_grad_weights = grad_weights[slice_index].ravel()
+        for query in range(image * num_queries, (image + 1) * num_queries):
+            # Numba tests a signed index for being negative.
+            sample = uint64((query * groups + group) * num_levels * num_points)
+            for level in range(num_levels):
+                height, width = float32(levels[level, 0]), float32(levels[level, 1])
+                first_cell = image * num_cells + levels[level, 2]
+                for _ in range(num_points):
+                    x = _neighbours(points[sample, 0], width, normalised)
+                    y = _neighbours(points[sample, 1], height, normalised)
+                    weight = weights[sample]
+                    cells = _corner_cells(first_cell, width, y, x)
+                    cell_weights = _corner_weights(weight, y, x)
+
+                    # These sum each corner's value times the output's gradient, lane by lane.
+                    nw = ne = sw = se = zeros(LANES)
+                    for channel in range(first_channel, end_channel, LANES):
+                        grad_output = load(grad, query * cell_stride + channel, LANES)
+                        nw += grad_output * load(value, cells[0] * cell_stride + channel, LANES)
+                        ne += grad_output * load(value, cells[1] * cell_stride + channel, LANES)
+                        sw += grad_output * load(value, cells[2] * cell_stride + channel, LANES)
+                        se += grad_output * load(value, cells[3] * cell_stride + channel, LANES)
+                        for corner in range(4):
+                            offset = cells[corner] * cell_stride + channel
+                            addend = cell_weights[corner] * grad_output
+                            store(grad_value, offset, load(grad_value, offset, LANES) + addend)
+
+                    grad_weight, grad_x, grad_y = _interpolate_with_slopes(nw, ne, sw, se, y, x)
+                    slice_grad_weights[sample] = grad_weight
+                    slice_grad_points[sample, 0] = weight * grad_x
+                    slice_grad_points[sample, 1] = weight * grad_y
+                    sample += uint64(1)
+
+
+@inlined
+def _interpolate_with_slopes(
+    nw: Any, ne: Any, sw: Any, se: Any, y: _Neighbours, x: _Neighbours
+) -> tuple:
+    """The interpolation of four vectors, and its slopes with x and y, each summed over lanes."""
+    north = x.low_coefficient * nw + x.high_coefficient * ne
+    south = x.low_coefficient * sw + x.high_coefficient * se
+    west = y.low_coefficient * nw + y.high_coefficient * sw
+    east = y.low_coefficient * ne + y.high_coefficient * se
+    return (
+        reduce_sum(y.low_coefficient * north + y.high_coefficient * south),
+        reduce_sum(x.low_slope * west + x.high_slope * east),
+        reduce_sum(y.low_slope * north + y.high_slope * south),
+    )

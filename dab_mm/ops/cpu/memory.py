@@ -15,62 +15,83 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-_SMALLEST = 2**21
-_KEPT_FOR = 2000  # requests: those of a few training steps
+_MIN_BYTES = 2**21  # The C allocator recycles smaller blocks itself.
+_MAX_IDLE_REQUESTS = 2000  # A block is released after going unused for a few training steps.
 _ALIGNMENT = 64
 
 _requests = count()
-_idle: dict[int, np.ndarray] = {}  # by the number of the request that last had them
+# The blocks that no tensor uses, by the number of the request that last had them. Any thread may
+# change this at any time, so it is only read through copies and `pop`.
+_idle: dict[int, np.ndarray] = {}
 
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """The same as `like.new_empty`."""
     dtype = dtype or like.dtype
     size = math.prod(shape) * dtype.itemsize
-    if size < _SMALLEST or not like.is_cpu:
+    if size < _MIN_BYTES or not like.is_cpu:
         return like.new_empty(shape, dtype=dtype)
-    number = next(_requests)
-    block = _take(size + _ALIGNMENT, number)
-    lease = block[-block.ctypes.data % _ALIGNMENT :][:size]
-    weakref.finalize(lease, _idle.__setitem__, number, block)
-    return torch.from_numpy(lease).view(dtype).view(shape).detach()
+    request = next(_requests)
+    _release_unused_since(request - _MAX_IDLE_REQUESTS)
+    block = _take_block(size + _ALIGNMENT)
+    start = -block.ctypes.data % _ALIGNMENT
+    # The tensor's storage holds `buffer`, which therefore outlives every view of the tensor.
+    buffer = block[start : start + size]
+    finalizer = weakref.finalize(buffer, _idle.__setitem__, request, block)
+    finalizer.atexit = False  # By default it would also run at exit, while the tensor still lives.
+    return torch.from_numpy(buffer).view(dtype).view(shape).detach()
 
 
-def _take(size: int, number: int) -> np.ndarray:
-    """The best fit up to twice the size; or else a new block, in the place of an outgrown one."""
-    for key in [key for key in _idle.copy() if key < number - _KEPT_FOR]:
-        _idle.pop(key, None)
-    by_size = sorted((len(block), key) for key, block in _idle.copy().items())
-    for length, key in by_size:  # another thread may take one first
-        if size <= length <= 2 * size and (block := _idle.pop(key, None)) is not None:
-            return block
-    if outgrown := [key for length, key in by_size if size // 2 <= length < size]:
+def empty_cache() -> None:
+    """Release the blocks that no tensor uses."""
+    _idle.clear()
+
+
+def _release_unused_since(request: int) -> None:
+    for last_request in _idle.copy():
+        if last_request < request:
+            _idle.pop(last_request, None)
+
+
+def _take_block(size: int) -> np.ndarray:
+    """The smallest idle block of one to two times `size` bytes, or else a new one."""
+    by_length = sorted((len(block), key) for key, block in _idle.copy().items())
+    for length, key in by_length:
+        if size <= length <= 2 * size:
+            block = _idle.pop(key, None)
+            if block is not None:
+                return block
+    # The new block replaces one that is a little too small, so that growing inputs leave no trail.
+    outgrown = [key for length, key in by_length if size // 2 <= length < size]
+    if outgrown:
         _idle.pop(outgrown[-1], None)
-    return np.empty(size + size // 8, np.uint8)  # untouched room to grow costs nothing
+    return np.empty(size + size // 8, np.uint8)  # The spare eighth costs nothing until it is used.
 
 
 def empty_map(like: Tensor, batch: int, channels: int, height: int, width: int) -> Tensor:
+    """An uninitialised feature map [B, C, H, W] with the channels last in memory."""
     return as_map(empty(like, batch, height, width, channels))
 
 
 def as_map(x: Tensor) -> Tensor:
-    """[B, H, W, C] to [B, C, H, W]. Not as a view, to which autograd would not add in place."""
+    """From [B, H, W, C] to [B, C, H, W]. It is detached, as autograd won't add into a view."""
     return x.permute(0, 3, 1, 2).detach()
 
 
 def pixels(x: Tensor) -> Tensor:
+    """From [B, C, H, W] to [B, H, W, C], as a view."""
     return x.permute(0, 2, 3, 1)
 
 
 def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Contiguous, too."""
+    """The same as ``x.to(dtype).contiguous()``."""
     if x.dtype == dtype and x.is_contiguous():
         return x
     return empty(x, *x.shape, dtype=dtype).copy_(x)
 
 
 def zeros(like: Tensor) -> Tensor:
-    """In float32."""
+    """Zeros in float32, of the shape of `like`."""
     return empty(like, *like.shape, dtype=torch.float32).zero_()
 
 

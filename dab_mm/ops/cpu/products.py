@@ -1,4 +1,4 @@
-"""Matrix products on the CPU, in float32, with a bias, an addend and ReLU on the way out.
+"""Matrix products on the CPU, in float32, fused with a bias, an addend and ReLU.
 
 MKL leaves AVX-512 unused on AMD processors. oneDNN, as PyTorch calls it, needs a transposed factor
 copied first, and can't write to recycled memory.
@@ -9,16 +9,18 @@ import math
 import torch
 from torch import Tensor
 
-from dab_mm.compat.openmp import START_TEAM
-from dab_mm.ops.cpu.blocks import COLUMNS, FEATURES, LANES, copy, multiply_and_add
-from dab_mm.ops.cpu.kernels import inlined, kernel, launch, scratch, share
+from dab_mm.compat import openmp
+from dab_mm.ops.cpu.blocks import LANES, MIN_LANES, gemm, pack
+from dab_mm.ops.cpu.jit import CPU_FEATURES, inlined, kernel
+from dab_mm.ops.cpu.kernels import launch, partition, scratch
 from dab_mm.ops.cpu.memory import converted, empty
 
-# A block of the second factor stays in a core's cache while the rows of the first pass by.
-_BLOCK = 2**17 if LANES == 64 else 2**16
+# A packed block of `b`, of so many floats, stays in a core's cache while the rows of `a` pass by.
+_BLOCK_SIZE = 2**17 if LANES == 64 else 2**16
 # Where there is AMX, oneDNN is the faster in bfloat16.
-_ROUNDING_PAYS = "+avx512bf16" in FEATURES and "+amx-bf16" not in FEATURES
-_NO_BIAS, _NO_ADDEND = (torch.empty([0] * n, dtype=torch.float32, device="cpu") for n in (1, 2))
+_BFLOAT16_IS_FASTER = "avx512bf16" in CPU_FEATURES and "amx-bf16" not in CPU_FEATURES
+_NO_BIAS = torch.empty(0, dtype=torch.float32, device="cpu")
+_NO_ADDEND = torch.empty(0, 0, dtype=torch.float32, device="cpu")
 
 
 def product(
@@ -29,47 +31,61 @@ def product(
     relu: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """``relu(a @ b + bias + addend)``, without autograd. `out` is contiguous, and may be `addend`.
+    """``a @ b + bias + addend``, followed by ReLU if `relu` is set. Autograd doesn't see it.
 
-    What the kernel doesn't take, and any misfit, is left to PyTorch. So is everything where there
-    is no team to borrow: starting threads would take longer than most products.
+    `a` is [M, K], `b` [K, N], `bias` [N] and `addend` [M, N]. `out` [M, N] is contiguous, and may
+    be `addend`. PyTorch computes what the kernel doesn't support, and refuses wrong shapes.
     """
-    (rows, depth), columns = a.shape, b.shape[1]
-    shapes = (rows, depth), (depth, columns), (columns,), (rows, columns), (rows, columns)
-    fits = all(
-        x is None or (x.shape == shape and x.dtype == torch.float32 and x.is_cpu)
-        for x, shape in zip((a, b, bias, addend, out), shapes, strict=True)
-    )
-    if not (START_TEAM and fits and rows * depth * columns) or columns % COLUMNS:
+    if not _supports(a, b, bias, addend, out):
         y = a @ b if bias is None else torch.addmm(bias, a, b)
         y = y if addend is None else y.add_(addend)
         y = y.relu_() if relu else y
         return y if out is None else out.copy_(y)
-    y = empty(a, rows, columns) if out is None else out
+    y = empty(a, len(a), b.shape[1]) if out is None else out
     bias = _NO_BIAS if bias is None else bias.contiguous()
     addend = _NO_ADDEND if addend is None else addend.contiguous()
-    launch(_multiply, (a, b, bias, addend, y), relu, layout="A")
+    launch(_product, (a, b, bias, addend, y), relu, layout="A")
     return y
 
 
-def bfloat16_product(a: Tensor, b: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-    """``relu(a @ b.T + bias)`` in float32, of `a` and `b` rounded to bfloat16."""
-    a, b = (converted(x, torch.bfloat16) for x in (a, b))
-    y = empty(a, len(a), len(b), dtype=torch.float32)
+def _supports(
+    a: Tensor, b: Tensor, bias: Tensor | None, addend: Tensor | None, out: Tensor | None
+) -> bool:
+    if not openmp.START_TEAM:  # Starting threads would take longer than most products do.
+        return False
+    (rows, depth), columns = a.shape, b.shape[1]
+    if rows * depth * columns == 0 or columns % MIN_LANES:
+        return False
+    shapes = (rows, depth), (depth, columns), (columns,), (rows, columns), (rows, columns)
+    return all(
+        x is None or (x.shape == shape and x.dtype == torch.float32 and x.is_cpu)
+        for x, shape in zip((a, b, bias, addend, out), shapes, strict=True)
+    )
+
+
+def bfloat16_product(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+    """``x @ weight.T + bias`` in float32, followed by ReLU if `relu` is set.
+
+    `x` [M, K] and `weight` [N, K] are rounded to bfloat16 first. Ask `supports_bfloat16` before.
+    """
+    # The kernel reads two neighbours along K as one 32-bit element.
+    x_pairs = converted(x, torch.bfloat16).view(torch.int32)
+    weight_pairs = converted(weight, torch.bfloat16).view(torch.float32)
     bias = _NO_BIAS if bias is None else bias.float().contiguous()
-    pairs = a.view(torch.int32), b.view(torch.float32).T
-    launch(_multiply, (*pairs, bias, _NO_ADDEND, y), relu, layout="A")
+    y = empty(x, len(x), len(weight), dtype=torch.float32)
+    launch(_product, (x_pairs, weight_pairs.T, bias, _NO_ADDEND, y), relu, layout="A")
     return y
 
 
 def supports_bfloat16(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether `bfloat16_product` suits this CPU, `x` [..., K], `weight` [N, K] and `bias` [N]."""
     outputs, inputs = weight.shape
-    fit = x.shape[-1] == inputs and (bias is None or bias.shape == (outputs,))
-    return _ROUNDING_PAYS and fit and not (inputs % 2 or outputs % COLUMNS)
+    shapes_agree = x.shape[-1] == inputs and (bias is None or bias.shape == (outputs,))
+    return _BFLOAT16_IS_FASTER and shapes_agree and inputs % 2 == 0 and outputs % MIN_LANES == 0
 
 
 def transposed(x: Tensor) -> Tensor:
-    """``x.T.contiguous()``, which PyTorch does on one thread."""
+    """``x.T.contiguous()`` of a matrix, which PyTorch computes on one thread only."""
     if x.dtype != torch.float32:
         return x.T.contiguous()
     y = empty(x, *x.T.shape)
@@ -78,38 +94,50 @@ def transposed(x: Tensor) -> Tensor:
 
 
 @kernel
-def _copy(arrays: tuple, part: int, parts: int) -> None:
+def _copy(arrays: tuple, thread: int, num_threads: int) -> None:
     source, target = arrays
-    top, bottom = share(len(source), part, parts)
-    copy(source[top:bottom], target[top:bottom])
+    top, bottom = partition(len(source), thread, num_threads)
+    pack(source[top:bottom], target[top:bottom])
 
 
 @kernel
-def _multiply(arrays: tuple, relu: bool, part: int, parts: int) -> None:
+def _product(arrays: tuple, relu: bool, thread: int, num_threads: int) -> None:
     a, b, bias, addend, y = arrays
-    top, bottom, left, right = _share_of(y.shape, part, parts)
-    # Each column of a transposed `a` is another line, and few of those fit the cache together.
-    deepest = 512 if a.strides[1] == a.itemsize else 128
-    depth = math.ceil(len(b) / math.ceil(len(b) / deepest))
-    width = _BLOCK // depth // LANES * LANES
-    rows, block = slice(top, bottom), scratch(depth, min(width, right - left))
-    for column in range(left, right, width):
-        columns = slice(column, min(column + width, right))
-        sums, first_bias, given = y[rows, columns], bias[columns], addend[rows, columns]
-        for start in range(0, len(b), depth):
-            inner, rectify = slice(start, start + depth), relu and start + depth >= len(b)
-            second = copy(b[inner, columns], block)
-            multiply_and_add(a[rows, inner], second, first_bias, given, rectify, sums)
-            first_bias, given = bias[:0], sums
+    top, bottom, left, right = _partition_matrix(y.shape, thread, num_threads)
+    rows = slice(top, bottom)
+
+    # Each column of a transposed `a` is on another cache line, and few of those fit together.
+    max_depth = 512 if a.strides[1] == a.itemsize else 128
+    block_depth = math.ceil(len(b) / math.ceil(len(b) / max_depth))
+    block_width = _BLOCK_SIZE // block_depth // LANES * LANES
+    buffer = scratch(block_depth, min(block_width, right - left))
+
+    for column in range(left, right, block_width):
+        columns = slice(column, min(column + block_width, right))
+        block_y, block_bias, block_addend = y[rows, columns], bias[columns], addend[rows, columns]
+        for k in range(0, len(b), block_depth):
+            inner = slice(k, k + block_depth)
+            is_last = k + block_depth >= len(b)
+            block_b = pack(b[inner, columns], buffer)
+            gemm(a[rows, inner], block_b, block_bias, block_addend, relu and is_last, block_y)
+            # The later blocks add to what the first has written.
+            block_bias, block_addend = bias[:0], block_y
 
 
 @inlined
-def _share_of(shape: tuple, part: int, parts: int) -> tuple:
-    """A part's top, bottom, left and right, in the grid in which the parts read and copy least."""
+def _partition_matrix(shape: tuple, thread: int, num_threads: int) -> tuple:
+    """The top, bottom, left and right of a thread's part of the output.
+
+    The threads form the grid in which each reads and packs the least. Packing a column of `b` costs
+    about twice as much as reading a row of `a`.
+    """
     rows, columns = shape
-    across, least = 1, rows / parts + 2 * columns
-    for count in range(2, parts + 1):
-        cost = rows * count / parts + 2 * columns / count
-        if parts % count == 0 and columns % (count * LANES) == 0 and cost < least:
-            across, least = count, cost
-    return share(rows, part // across, parts // across) + share(columns, part % across, across)
+    grid_columns, least_cost = 1, rows / num_threads + 2 * columns
+    for candidate in range(2, num_threads + 1):
+        divides = num_threads % candidate == 0 and columns % (candidate * LANES) == 0
+        cost = rows * candidate / num_threads + 2 * columns / candidate
+        if divides and cost < least_cost:
+            grid_columns, least_cost = candidate, cost
+    top, bottom = partition(rows, thread // grid_columns, num_threads // grid_columns)
+    left, right = partition(columns, thread % grid_columns, grid_columns)
+    return top, bottom, left, right

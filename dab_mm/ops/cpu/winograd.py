@@ -1,7 +1,10 @@
 """3x3 convolution in a quarter of the multiplications (Lavin and Gray, arXiv 1509.09308).
 
-Each 4x4 tile of the output comes from a 6x6 patch. Transformed, patch and kernel multiply entry by
-entry, so over the channels there are 36 matrix products.
+Each 4x4 tile of the output comes from a 6x6 patch of the input. Patch and filter are transformed to
+36 entries each, which multiply one by one. Summed over the channels, those are 36 matrix products.
+
+C is the number of input channels, and D that of output channels. Inside the kernels, feature maps
+are contiguous [B, H, W, channels], and a `patch` holds 36 vectors of `LANES` channels, row by row.
 """
 
 from typing import Any
@@ -11,165 +14,209 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
-from dab_mm.ops.cpu.blocks import LANES, LINE, multiply
-from dab_mm.ops.cpu.kernels import inlined, kernel, launch, scratch, share
+from dab_mm.ops.cpu.blocks import LANES, multiply
+from dab_mm.ops.cpu.jit import inlined, inlined_or_python, kernel
+from dab_mm.ops.cpu.kernels import launch, partition, scratch
 from dab_mm.ops.cpu.memory import empty, empty_map, pixels
 from dab_mm.ops.cpu.products import product, transposed
-from dab_mm.ops.cpu.vectors import load, prefetch, rectified, store, zeros
-from dab_mm.ops.cpu.winograd_transforms import TAPS, collect, distribute, spread_pixels, spread_taps
+from dab_mm.ops.cpu.vectors import CACHE_LINE, load, maximum, prefetch, store, zeros
+from dab_mm.ops.cpu.winograd_transforms import (
+    G,
+    transform_filter,
+    transform_input,
+    transform_output,
+    transform_output_gradient,
+)
 
-_TILES_AT_ONCE = 48
+_TILES_PER_BLOCK = 48
+_CHANNEL_MULTIPLE = 64  # the most that `LANES` can be
 
 
 def is_faster(x: Tensor, weight: Tensor) -> bool:
-    """Whether `convolve` takes these, on enough pixels to repay transforming the kernel."""
-    channels, kernel = weight.shape[:2], weight.shape[2:]
-    fits = x.dtype == torch.float32 and kernel == (3, 3) and not any(n % 64 for n in channels)
-    return fits and x.numel() // x.shape[1] >= max(channels)
+    """Whether `convolve` supports these, and there are enough pixels to repay the transforms."""
+    outputs, inputs = weight.shape[:2]
+    is_3x3 = weight.shape[2:] == (3, 3)
+    fills_vectors = outputs % _CHANNEL_MULTIPLE == 0 and inputs % _CHANNEL_MULTIPLE == 0
+    is_large = x.numel() // x.shape[1] >= max(outputs, inputs)
+    return x.dtype == torch.float32 and is_3x3 and fills_vectors and is_large
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, relu: bool, flip: bool = False) -> Tensor:
-    """With a stride and a padding of 1, in float32, channels last. `flip` mirrors the kernel."""
+    """Convolve `x` [B, C, H, W] with `weight` [D, C, 3, 3], at a stride and a padding of 1.
+
+    `bias` is [D], and `flip` mirrors the filters. Returns [B, D, H, W] with the channels last.
+    """
     outputs, inputs = weight.shape[:2]
     if x.shape[1] != inputs or bias.shape != (outputs,):
         raise ValueError(
             f"a weight of shape {list(weight.shape)} doesn't fit the input or the bias"
         )
-    kernels = empty(x, outputs // LANES, 36, inputs, LANES)
-    launch(_transform_kernels, (weight, kernels), flip, layout="A")
+    filters = empty(x, outputs // LANES, 36, inputs, LANES)
+    launch(_transform_filters, (weight, filters), flip, layout="A")
     y = empty_map(x, len(x), outputs, *x.shape[2:])
-    launch(_convolve, (pixels(x).contiguous(), pixels(y), kernels, bias.contiguous()), relu)
+    launch(_convolve, (pixels(x).contiguous(), filters, bias.contiguous(), pixels(y)), relu)
     return y
 
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    """The convolution's steps, transposed and in reverse: the 36 products sum over the tiles."""
-    tiles = len(x) * -(-x.shape[2] // 4) * -(-x.shape[3] // 4)
-    # The spare tile keeps the 36 matrices out of each other's places in the cache.
-    grads, patches = (empty(x, 36, tiles + 1, t.shape[1]) for t in (grad, x))
-    launch(_transform_map, (pixels(grad).contiguous(), grads.flatten(1)), True)
-    launch(_transform_map, (pixels(x).contiguous(), patches.flatten(1)), False)
-    kernels = empty(x, 36, grad.shape[1], x.shape[1])
+    """The weight's gradient [D, C, 3, 3], from the output's [B, D, H, W] and `x` [B, C, H, W].
+
+    These are the convolution's steps transposed, so the 36 products sum over the tiles.
+    """
+    outputs, inputs = grad.shape[1], x.shape[1]
+    grad_entries = _transformed(grad, is_gradient=True)
+    input_entries = _transformed(x, is_gradient=False)
+    grad_filters = empty(x, 36, outputs, inputs)
     for entry in range(36):
-        product(grads[entry, :tiles].T, patches[entry, :tiles], out=kernels[entry])
-    spread = x.new_tensor(TAPS)
-    taps = product(torch.kron(spread, spread).T, kernels.flatten(1))
-    return transposed(taps).view(*kernels.shape[1:], 3, 3)
+        product(grad_entries[entry].T, input_entries[entry], out=grad_filters[entry])
+    taps_to_entries = x.new_tensor(np.kron(G, G))  # [36, 9]
+    grad_taps = product(taps_to_entries.T, grad_filters.flatten(1))
+    return transposed(grad_taps).view(outputs, inputs, 3, 3)
+
+
+def _transformed(x: Tensor, is_gradient: bool) -> Tensor:
+    """The entries [36, tiles, channels] of an input or an output's gradient [B, channels, H, W]."""
+    x = pixels(x).contiguous()
+    num_tiles = _count_tiles(x)
+    # The spare tile keeps the 36 matrices from competing for the same sets of the cache.
+    entries = empty(x, 36, num_tiles + 1, x.shape[3])
+    launch(_transform_map, (x, entries.flatten(1)), is_gradient)
+    return entries[:, :num_tiles]
 
 
 @kernel
-def _transform_kernels(arrays: tuple, flip: bool, part: int, parts: int) -> None:
-    weight, kernels = arrays
+def _transform_filters(arrays: tuple, flip: bool, thread: int, num_threads: int) -> None:
+    """Fill `filters` [D / LANES, 36, C, LANES]. Each of its panels has `LANES` output channels."""
+    weight, filters = arrays
     weight = weight[:, :, ::-1, ::-1] if flip else weight
     outputs, inputs = weight.shape[:2]
-    taps, half_done = np.empty((3, 3, LANES), np.float32), np.empty((6, 3, LANES), np.float32)
-    for task in range(*share(outputs // LANES * inputs, part, parts)):
+    taps = np.empty((3, 3, LANES), np.float32)
+    half_done = np.empty((6, 3, LANES), np.float32)
+    for task in range(*partition(outputs // LANES * inputs, thread, num_threads)):
         panel, channel = divmod(task, inputs)
         for lane in range(LANES):
-            pair = np.uint64(panel * LANES + lane), np.uint64(channel)
+            output_index, input_index = np.uint64(panel * LANES + lane), np.uint64(channel)
             for i in range(3):
                 for j in range(3):
-                    taps[i, j, lane] = weight[pair[0], pair[1], i, j]
+                    taps[i, j, lane] = weight[output_index, input_index, i, j]
         for j in range(3):
-            spread_taps(taps, j * LANES, 3 * LANES, half_done, j * LANES, 3 * LANES)
+            transform_filter(taps, j * LANES, 3 * LANES, half_done, j * LANES, 3 * LANES)
         for i in range(6):
-            at = ((panel * 36 + 6 * i) * inputs + channel) * LANES
-            spread_taps(half_done, 3 * i * LANES, LANES, kernels, at, inputs * LANES)
+            offset = ((panel * 36 + 6 * i) * inputs + channel) * LANES
+            transform_filter(half_done, 3 * i * LANES, LANES, filters, offset, inputs * LANES)
 
 
 @kernel
-def _convolve(arrays: tuple, relu: bool, part: int, parts: int) -> None:
-    x, y, kernels, bias = arrays
+def _convolve(arrays: tuple, relu: bool, thread: int, num_threads: int) -> None:
+    x, filters, bias, y = arrays
     inputs = x.shape[3]
-    patches, products = scratch(36, _TILES_AT_ONCE * inputs), scratch(_TILES_AT_ONCE, 36 * LANES)
-    first, last = share(_tiles(x), part, parts)
-    for start in range(first, last, _TILES_AT_ONCE):
-        count = min(_TILES_AT_ONCE, last - start)
+    entries = scratch(36, _TILES_PER_BLOCK * inputs)
+    products = scratch(_TILES_PER_BLOCK, 36 * LANES)
+    patch = products  # Its first row is free until the products are computed.
+    first_tile, end_tile = partition(_count_tiles(x), thread, num_threads)
+    for start in range(first_tile, end_tile, _TILES_PER_BLOCK):
+        count = min(_TILES_PER_BLOCK, end_tile - start)
         for tile in range(count):
             for channel in range(0, inputs, LANES):
-                _read_patch(x, start + tile, channel, products)
-                _transform_patch(products, patches, tile * inputs + channel)
-        for panel in range(len(kernels)):
+                _read_patch(x, start + tile, channel, patch)
+                _transform_patch(patch, entries, tile * inputs + channel)
+        for panel in range(len(filters)):
             for entry in range(36):
-                rows = as_strided(patches[entry], (count, inputs), (4 * inputs, 4))
-                sums = products[:count, entry * LANES : (entry + 1) * LANES]
-                multiply(rows, kernels[panel, entry, :, :LANES], sums)
+                # With these views' strides, `multiply` needs no compilation for another layout.
+                a = as_strided(entries[entry], (count, inputs), (inputs * x.itemsize, x.itemsize))
+                b = filters[panel, entry, :, :LANES]
+                multiply(a, b, products[:count, entry * LANES : (entry + 1) * LANES])
             for tile in range(count):
                 _write_tile(products[tile], bias, relu, y, start + tile, panel * LANES)
 
 
 @kernel
-def _transform_map(arrays: tuple, is_gradient: bool, part: int, parts: int) -> None:
-    x, transformed = arrays
-    channels, patch = x.shape[3], scratch(1, 36 * LANES)
-    for tile in range(*share(_tiles(x), part, parts)):
+def _transform_map(arrays: tuple, is_gradient: bool, thread: int, num_threads: int) -> None:
+    x, entries = arrays
+    channels = x.shape[3]
+    patch = scratch(1, 36 * LANES)
+    for tile in range(*partition(_count_tiles(x), thread, num_threads)):
         for channel in range(0, channels, LANES):
             _read_patch(x, tile, channel, patch)
             if is_gradient:
-                _transform_gradient(patch, transformed, tile * channels + channel)
+                _transform_tile_gradient(patch, entries, tile * channels + channel)
             else:
-                _transform_patch(patch, transformed, tile * channels + channel)
+                _transform_patch(patch, entries, tile * channels + channel)
+
+
+@inlined_or_python
+def _tile_grid(x: Any) -> tuple[int, int]:
+    """The rows and columns of tiles that cover an image."""
+    return (x.shape[1] + 3) // 4, (x.shape[2] + 3) // 4
+
+
+@inlined_or_python
+def _count_tiles(x: Any) -> int:
+    rows, columns = _tile_grid(x)
+    return len(x) * rows * columns
 
 
 @inlined
-def _tiles(x: Any) -> int:
-    return len(x) * ((x.shape[1] + 3) // 4) * ((x.shape[2] + 3) // 4)
-
-
-@inlined
-def _place(x: Any, tile: int) -> tuple[int, int, int]:
-    """Its image, top and left."""
-    rows, columns = (x.shape[1] + 3) // 4, (x.shape[2] + 3) // 4
+def _locate_tile(x: Any, tile: int) -> tuple[int, int, int]:
+    """A tile's image, and its top and left in pixels."""
+    rows, columns = _tile_grid(x)
     return tile // columns // rows, tile // columns % rows * 4, tile % columns * 4
 
 
 @inlined
 def _read_patch(x: Any, tile: int, channel: int, patch: Any) -> None:
-    (image, top, left), (_, height, width, channels) = _place(x, tile), x.shape
+    """Copy a tile and a border of one pixel to `patch`, with zeros outside the image."""
+    _, height, width, channels = x.shape
+    image, top, left = _locate_tile(x, tile)
     for i in range(6):
         for j in range(6):
             row, column = top + i - 1, left + j - 1
-            at = ((image * height + row) * width + column) * channels + channel
-            inside = 0 <= row < height and 0 <= column < width
-            if j >= 2:
-                _fetch(x, at + 4 * channels)  # for the next tile
-            store(patch, (6 * i + j) * LANES, load(x, at, LANES) if inside else zeros(LANES))
+            offset = ((image * height + row) * width + column) * channels + channel
+            is_inside = 0 <= row < height and 0 <= column < width
+            if j >= 2:  # The next patch begins with this one's last two columns.
+                _prefetch_vector(x, offset + 4 * channels)
+            pixel = load(x, offset, LANES) if is_inside else zeros(LANES)
+            store(patch, (6 * i + j) * LANES, pixel)
 
 
 @inlined
-def _transform_patch(patch: Any, patches: Any, at: int) -> None:
-    step = patches.strides[0] // 4
+def _transform_patch(patch: Any, entries: Any, offset: int) -> None:
+    """Write the patch's 36 entries to the rows of `entries`, at the column `offset`."""
+    step = entries.strides[0] // 4
     for j in range(6):
-        spread_pixels(patch, j * LANES, 6 * LANES, patch, j * LANES, 6 * LANES)
+        transform_input(patch, j * LANES, 6 * LANES, patch, j * LANES, 6 * LANES)
     for i in range(6):
-        spread_pixels(patch, 6 * i * LANES, LANES, patches, at + 6 * i * step, step)
+        transform_input(patch, 6 * i * LANES, LANES, entries, offset + 6 * i * step, step)
 
 
 @inlined
-def _transform_gradient(patch: Any, patches: Any, at: int) -> None:
-    """Of the tile in the patch's middle."""
-    step = patches.strides[0] // 4
+def _transform_tile_gradient(patch: Any, entries: Any, offset: int) -> None:
+    """The same for an output's gradient, of which only the tile inside the border is read."""
+    step = entries.strides[0] // 4
     for j in range(1, 5):
-        distribute(patch, (6 + j) * LANES, 6 * LANES, patch, j * LANES, 6 * LANES)
+        transform_output_gradient(patch, (6 + j) * LANES, 6 * LANES, patch, j * LANES, 6 * LANES)
     for i in range(6):
-        distribute(patch, (6 * i + 1) * LANES, LANES, patches, at + 6 * i * step, step)
+        start = (6 * i + 1) * LANES
+        transform_output_gradient(patch, start, LANES, entries, offset + 6 * i * step, step)
 
 
 @inlined
-def _write_tile(sums: Any, bias: Any, relu: bool, y: Any, tile: int, channel: int) -> None:
-    (image, top, left), (_, height, width, channels) = _place(y, tile), y.shape
+def _write_tile(products: Any, bias: Any, relu: bool, y: Any, tile: int, channel: int) -> None:
+    """Turn a tile's 36 `products` into pixels, and write those that lie inside `y`."""
+    _, height, width, channels = y.shape
+    image, top, left = _locate_tile(y, tile)
     for j in range(6):
-        collect(sums, j * LANES, 6 * LANES)
+        transform_output(products, j * LANES, 6 * LANES)
     for i in range(min(4, height - top)):
-        collect(sums, 6 * i * LANES, LANES)
+        transform_output(products, 6 * i * LANES, LANES)
         for j in range(min(4, width - left)):
-            value = load(sums, (6 * i + j) * LANES, LANES) + load(bias, channel, LANES)
-            at = ((image * height + top + i) * width + left + j) * channels + channel
-            _fetch(y, at + 4 * channels)
-            store(y, at, rectified(value) if relu else value)
+            pixel = load(products, (6 * i + j) * LANES, LANES) + load(bias, channel, LANES)
+            offset = ((image * height + top + i) * width + left + j) * channels + channel
+            _prefetch_vector(y, offset + 4 * channels)
+            store(y, offset, maximum(pixel, zeros(LANES)) if relu else pixel)
 
 
 @inlined
-def _fetch(array: Any, at: int) -> None:
-    for line in range(0, LANES, LINE):
-        prefetch(array, at + line)
+def _prefetch_vector(array: Any, offset: int) -> None:
+    for line in range(0, LANES, CACHE_LINE):
+        prefetch(array, offset + line)
