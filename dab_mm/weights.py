@@ -11,6 +11,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 def shapes_of(weights: Mapping[str, Tensor]) -> dict[str, list[int]]:
+    """The shape of each tensor, by name."""
     # Batch norm's step counter is absent from many files, and changes no output.
     return {
         name: list(tensor.shape)

@@ -10,7 +10,7 @@ import torch
 from helpers import build, padded_batch, randomised, shrunk, small_model, stock_config
 from hypothesis import given
 from hypothesis import strategies as st
-from mmdet.apis import init_detector
+from mmdet.apis import DetInferencer, init_detector
 from mmengine import Config
 from mmengine.logging import HistoryBuffer
 from torch.testing import assert_close
@@ -177,12 +177,25 @@ def test_prefixed_names(tmp_path):
         load_model(tmp_path / "other.pth", cfg)
 
 
-def test_misfit_through_a_stock_loader_stops_inference(tmp_path):
+@pytest.mark.parametrize("load", [init_detector, DetInferencer])
+def test_stock_inference_functions_refuse_a_misfit(load, tmp_path):
     torch.save(small_model(num_queries=5).state_dict(), tmp_path / "file.pth")
-    cfg = shrunk(read_config("dab_detr_r50"))
-    model = init_detector(cfg, str(tmp_path / "file.pth"), device="cpu")
-    with pytest.raises(InputError, match=r"query_embedding\.weight"):
-        model(**padded_batch(), mode="predict")
+    with pytest.raises(InputError, match=r"another shape: query_embedding\.weight"):
+        load(shrunk(read_config("dab_detr_r50")), str(tmp_path / "file.pth"), device="cpu")
+
+
+@pytest.mark.filterwarnings("ignore:dataset_meta")
+def test_stock_models_still_load_in_part(tmp_path):
+    torch.save({"query_embedding.weight": torch.ones(12, 4)}, tmp_path / "file.pth")
+    model = init_detector(shrunk(stock_config("DABDETR")), str(tmp_path / "file.pth"), device="cpu")
+    assert (model.query_embedding.weight == 1).all()
+
+
+def test_a_model_predicts_after_one_part_is_loaded():
+    source, model, batch = small_model(), small_model().eval(), padded_batch()
+    model.load_state_dict(source.backbone.state_dict(prefix="backbone."), strict=False)
+    assert_close(model.backbone.state_dict(), source.backbone.state_dict())
+    assert len(model(**batch, mode="predict")[0].pred_instances) == 12
 
 
 @pytest.mark.parametrize(

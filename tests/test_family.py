@@ -83,7 +83,7 @@ def test_noisy_boxes_stay_near_the_true_box_that_they_are_paired_with(box_counts
     truth = bbox_xyxy_to_cxcywh(torch.cat(corners))[gt]
     reach = 0.4 * torch.cat([truth[:, 2:] / 2, truth[:, 2:]], 1)
     assert ((noisy.anchors[image, slot] - truth).abs() <= reach + 1e-3).all()
-    assert len(gt) == (~noisy.unused).sum() == sum(box_counts) * min(5, 20 // max(1, *box_counts))
+    assert len(gt) == (~noisy.padding).sum() == sum(box_counts) * min(5, 20 // max(1, *box_counts))
 
 
 def test_denoising_without_noise_has_no_box_loss_at_the_start():

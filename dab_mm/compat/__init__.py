@@ -7,16 +7,21 @@ from importlib.util import find_spec
 from types import ModuleType
 
 from dab_mm.compat.mmcv_ext import StandInFinder
+from dab_mm.compat.on_import import when_imported
+from dab_mm.compat.stock_inference import refuse_weights_that_do_not_fit
 from dab_mm.errors import InputError
 
 
 def install() -> None:
-    """Make mmdet importable on mmcv-lite, and ``mmdet::`` bases readable on any setuptools."""
+    """Make mmdet importable on mmcv-lite, ``mmdet::`` bases readable on any setuptools, and its
+    inference functions strict about our models' weights.
+    """
     sys.meta_path.append(StandInFinder())  # last, so that compiled mmcv wins
     if find_spec("mmengine") and not find_spec("pkg_resources"):
         from dab_mm.compat.config_bases import find_bases_with_importlib
 
-        find_bases_with_importlib()
+        when_imported("mmengine", find_bases_with_importlib)
+    when_imported("mmdet.apis", refuse_weights_that_do_not_fit)
 
 
 def require_stack() -> None:

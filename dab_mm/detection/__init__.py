@@ -1,19 +1,16 @@
 """The detectors and their parts. `dab_mm.layers` defines the shape letters."""
 
-from dab_mm.detection.anchor_decoder import (
-    AnchorRefineDecoder,
-    ConditionalDecoder,
-    DeformableAnchorDecoder,
-)
+from dab_mm.detection.anchor_decoder import AnchorRefineDecoder, DeformableAnchorDecoder
 from dab_mm.detection.anchor_heads import ConditionalDETRHead, DABDETRHead
 from dab_mm.detection.canvas import CanvasPreprocessor
+from dab_mm.detection.conditional_decoder import ConditionalDecoder
 from dab_mm.detection.conditional_detr import ConditionalDETR
 from dab_mm.detection.dab_deformable_detr import DABDeformableDETR
 from dab_mm.detection.dab_detr import DABDETR
 from dab_mm.detection.decoder import TransformerDecoder
 from dab_mm.detection.denoising import DenoisingQueries
 from dab_mm.detection.detr import DETR
-from dab_mm.detection.heads import DETRHead
+from dab_mm.detection.detr_head import DETRHead
 
 __all__ = [
     "DABDETR",

@@ -1,4 +1,4 @@
-"""The heads that predict each box as a step from its anchor."""
+"""The heads that predict each box as an offset from its anchor."""
 
 from functools import partial
 from typing import Any
@@ -8,20 +8,24 @@ from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
-from dab_mm.detection.anchors import new_box_mlp, refine
+from dab_mm.detection.anchors import build_box_mlp, refine
 from dab_mm.detection.heads import SetHead
 from dab_mm.layers import FFN, Linear
 from dab_mm.registry import MODELS
 
 
 class AnchorHead(SetHead):
-    """`forward` takes the last L layers' outputs and anchors to logits [L, B, Q, C] and boxes."""
+    """A head whose inputs are `hidden_states` [L, B, Q, D] and their anchors, `references`
+    [L, B, Q, 2 or 4]. A subclass's `forward` gives logits [L, B, Q, C] and boxes [L, B, Q, 4].
+
+    The inputs may be those of only the decoder's last L layers.
+    """
 
     def loss(
         self, hidden_states: Tensor, references: Tensor, batch_data_samples: list[DetDataSample]
     ) -> dict[str, Tensor]:
-        logits, boxes = self(hidden_states, references)
-        return self.loss_by_feat(logits, boxes, batch_data_samples)
+        pred_logits, pred_boxes = self(hidden_states, references)
+        return self.loss_by_feat(pred_logits, pred_boxes, batch_data_samples)
 
     def predict(
         self,
@@ -30,18 +34,18 @@ class AnchorHead(SetHead):
         batch_data_samples: list[DetDataSample],
         rescale: bool = True,
     ) -> list[InstanceData]:
-        logits, boxes = self(hidden_states[-1:], references[-1:])
-        return self.predict_by_feat(logits, boxes, batch_data_samples, rescale)
+        pred_logits, pred_boxes = self(hidden_states[-1:], references[-1:])
+        return self.predict_by_feat(pred_logits, pred_boxes, batch_data_samples, rescale)
 
 
 @MODELS.register_module()
 class DABDETRHead(AnchorHead):
-    """The decoder borrows its box MLP, `fc_reg`.
+    """DAB-DETR's head. The decoder moves its anchors with this head's box MLP, `fc_reg`.
 
     Args:
-        bbox_embed_diff_each_layer: Give each of `num_layers` decoder layers its own box MLP.
-        class_embed_diff_each_layer: The same for the classifier. Our detectors fill in
-            `num_layers`.
+        bbox_embed_diff_each_layer: Give each decoder layer a box MLP of its own.
+        class_embed_diff_each_layer: Give each decoder layer a classifier of its own.
+        num_layers: The number of those layers. Our detectors fill it in.
         settings: `SetHead`'s arguments.
     """
 
@@ -53,37 +57,48 @@ class DABDETRHead(AnchorHead):
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
-        self.fc_reg: nn.Module = new_box_mlp(self.embed_dims)
-        if bbox_embed_diff_each_layer:
-            self.fc_reg = nn.ModuleList(new_box_mlp(self.embed_dims) for _ in range(num_layers))
+        self.fc_cls: nn.Module
+        self.fc_reg: nn.Module
         if class_embed_diff_each_layer:
-            self.fc_cls = nn.ModuleList(self.new_classifier() for _ in range(num_layers))
+            self.fc_cls = nn.ModuleList(self.build_classifier() for _ in range(num_layers))
+        else:
+            self.fc_cls = self.build_classifier()
+        if bbox_embed_diff_each_layer:
+            self.fc_reg = nn.ModuleList(build_box_mlp(self.embed_dims) for _ in range(num_layers))
+        else:
+            self.fc_reg = build_box_mlp(self.embed_dims)
 
     def forward(self, hidden_states: Tensor, references: Tensor) -> tuple[Tensor, Tensor]:
-        logits = _by_layer(self.fc_cls, hidden_states)
-        return logits, refine(references, partial(_by_layer, self.fc_reg), hidden_states)
+        pred_logits = _apply_by_layer(self.fc_cls, hidden_states)
+        pred_boxes = refine(references, partial(_apply_by_layer, self.fc_reg), hidden_states)
+        return pred_logits, pred_boxes
 
 
-def _by_layer(module: nn.Module, hidden_states: Tensor) -> Tensor:
+def _apply_by_layer(module: nn.Module, hidden_states: Tensor) -> Tensor:
+    """`module` is shared by all layers, or is a `ModuleList` with an entry for each."""
     if not isinstance(module, nn.ModuleList):
         return module(hidden_states)
-    last_layers = zip(list(module)[-len(hidden_states) :], hidden_states, strict=True)
-    return torch.stack([layer_module(hidden) for layer_module, hidden in last_layers])
+    last_modules = list(module)[-len(hidden_states) :]
+    layers = zip(last_modules, hidden_states, strict=True)
+    return torch.stack([layer_module(hidden) for layer_module, hidden in layers])
 
 
 @MODELS.register_module()
 class ConditionalDETRHead(AnchorHead):
-    """Its box MLP has the names that MMDetection gives it in this model."""
+    """Conditional DETR's head. Its box MLP has the names that MMDetection gives it there."""
 
     def __init__(self, num_reg_fcs: int = 2, **settings: Any) -> None:
         super().__init__(**settings)
+        self.fc_cls = self.build_classifier()
         self.reg_ffn = FFN(self.embed_dims, self.embed_dims, num_reg_fcs, add_identity=False)
         self.fc_reg = Linear(self.embed_dims, 4)
         for parameter in self.fc_reg.parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, hidden_states: Tensor, references: Tensor) -> tuple[Tensor, Tensor]:
-        return self.fc_cls(hidden_states), refine(references, self._steps, hidden_states, eps=1e-5)
+        pred_logits = self.fc_cls(hidden_states)
+        pred_boxes = refine(references, self._box_mlp, hidden_states, eps=1e-5)
+        return pred_logits, pred_boxes
 
-    def _steps(self, hidden_states: Tensor) -> Tensor:
+    def _box_mlp(self, hidden_states: Tensor) -> Tensor:
         return self.fc_reg(self.reg_ffn(hidden_states).relu())

@@ -17,17 +17,22 @@ LOGIT_EPS = 1e-3  # the authors'; MMDetection's decoder and transformers have 1e
 def refine(
     anchors: Tensor, box_mlp: Callable[[Tensor], Tensor], content: Tensor, eps: float = LOGIT_EPS
 ) -> Tensor:
-    """The boxes [..., 4] that `box_mlp` makes of `content`, as steps from `anchors`' logits."""
+    """Move `anchors` [..., 2 or 4] by what `box_mlp` makes of `content` [..., D].
+
+    The offsets are added to the anchors' logits. The result is boxes [..., 4]: of a point,
+    `box_mlp` predicts the size outright.
+    """
     # In bfloat16 a coordinate would be off by several pixels.
     with torch.autocast(content.device.type, enabled=False):
-        steps = box_mlp(content.to(anchors.dtype))
-    logits = inverse_sigmoid(anchors, eps)
-    return (steps + F.pad(logits, (0, 4 - anchors.shape[-1]))).sigmoid()
+        offsets = box_mlp(content.to(anchors.dtype))
+    anchor_logits = inverse_sigmoid(anchors, eps)
+    box_logits = offsets + F.pad(anchor_logits, (0, 4 - anchors.shape[-1]))
+    return box_logits.sigmoid()
 
 
-def new_box_mlp(width: int) -> MLP:
-    """It starts by leaving every anchor where it is."""
-    mlp = MLP(width, width, width, 4)
+def build_box_mlp(embed_dims: int) -> MLP:
+    """An MLP for `refine`, which before training leaves every anchor where it is."""
+    mlp = MLP(embed_dims, embed_dims, embed_dims, 4)
     for parameter in mlp.layers[-1].parameters():
         nn.init.zeros_(parameter)
     return mlp
@@ -36,8 +41,8 @@ def new_box_mlp(width: int) -> MLP:
 class FrozenCentreAnchors(nn.Module):
     """A table of anchor logits whose x and y are drawn uniformly and never change.
 
-    They are a tensor of their own, out of reach of weight decay too. In a state dict the table is
-    one `weight`, as it is for anchors that are learned whole.
+    The centres are a parameter of their own, so that weight decay doesn't move them either. In a
+    state dict the table is one `weight`, as it is for anchors that are learned whole.
     """
 
     def __init__(self, num_anchors: int, query_dim: int) -> None:
@@ -61,14 +66,22 @@ class FrozenCentreAnchors(nn.Module):
         An averaged copy of a model is updated by writes to its state dict, which must reach the
         parameters. Those that train are kept apart, because fused optimisers can't step a view.
         """
-        count, width = self.weight.shape
-        if self.centres.stride(0) != width:
+        num_anchors, query_dim = self.weight.shape
+        if self.centres.stride(0) != query_dim:
             self.centres.data, self.sizes.data = self.weight.tensor_split([2], 1)
-        return self.centres.as_strided((count, width), (width, 1))
+        return self.centres.as_strided((num_anchors, query_dim), (query_dim, 1))
 
     def _load_from_state_dict(self, state_dict: Weights, prefix: str, *rest: Any) -> None:  # type: ignore[override]
         if (table := state_dict.pop(f"{prefix}weight", None)) is not None:
-            state_dict[f"{prefix}centres"], state_dict[f"{prefix}sizes"] = table.tensor_split(
-                [2], 1
-            )
+            state_dict[f"{prefix}centres"] = table[:, :2]
+            state_dict[f"{prefix}sizes"] = table[:, 2:]
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def build_anchor_table(
+    num_anchors: int, query_dim: int, frozen_centres: bool
+) -> nn.Embedding | FrozenCentreAnchors:
+    """A module whose `weight` [num_anchors, query_dim] holds the logits of the first anchors."""
+    if frozen_centres:
+        return FrozenCentreAnchors(num_anchors, query_dim)
+    return nn.Embedding(num_anchors, query_dim)

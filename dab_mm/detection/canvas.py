@@ -15,7 +15,7 @@ class CanvasPreprocessor(DetDataPreprocessor):
 
     Args:
         size: The canvas's width and height. It grows to hold a larger image.
-        boxes_on_canvas: The model's boxes are shares of the canvas, not of the picture.
+        boxes_on_canvas: The model's boxes are shares of the canvas, not of the image.
         settings: `DetDataPreprocessor`'s arguments.
     """
 
@@ -28,9 +28,10 @@ class CanvasPreprocessor(DetDataPreprocessor):
     def forward(self, data: dict, training: bool = False) -> dict:
         batch = super().forward(data, training)
         height, width = batch["inputs"].shape[-2:]
-        right, below = max(0, self.size[0] - width), max(0, self.size[1] - height)
-        batch["inputs"] = F.pad(batch["inputs"], (0, right, 0, below))
-        shape = height + below, width + right
+        pad_right = max(0, self.size[0] - width)
+        pad_bottom = max(0, self.size[1] - height)
+        batch["inputs"] = F.pad(batch["inputs"], (0, pad_right, 0, pad_bottom))
+        shape = height + pad_bottom, width + pad_right
         for sample in batch["data_samples"] or ():
             sample.set_metainfo(dict(content_box=content_box(sample), batch_input_shape=shape))
             if self.boxes_on_canvas:

@@ -1,6 +1,5 @@
-"""Denoising queries (Li et al., arXiv 2203.01305): true boxes, spoiled, to be restored."""
+"""Denoising queries (Li et al., arXiv 2203.01305): true boxes with noise, to be reconstructed."""
 
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -9,28 +8,36 @@ from mmdet.structures.bbox import bbox_xyxy_to_cxcywh
 from torch import Tensor, nn
 
 from dab_mm.detection.anchors import LOGIT_EPS
+from dab_mm.detection.boxes import box_scale
 from dab_mm.ops.transfer import upload
 from dab_mm.registry import MODELS
 
 
 class NoisyQueries(NamedTuple):
-    """N slots for each image: in each group, as many as any image has chosen boxes."""
+    """N queries for each image, in equal groups that are padded to the most boxes of any image."""
 
     content: Tensor  # [B, N, D]
     anchors: Tensor  # [B, N, 4]
-    unused: Tensor  # [B, N]
-    pairs: Tensor  # [3, groups * G]: image, slot, and true box counted through the batch
-    groups: Tensor  # [N]
+    padding: Tensor  # [B, N], True where a query stands for no box
+    pairs: Tensor  # [3, groups * G]: image, query, and true box counted through the batch
+    group_ids: Tensor  # [N]
 
-    def attn_mask(self, num_ordinary: int) -> Tensor:
-        """The self-attention's mask, these queries first: a group is seen only by itself."""
-        groups = torch.cat([self.groups, self.groups.new_full((num_ordinary,), -1)])
-        return (groups[:, None] != groups) & (groups >= 0)
+    def prepend_to(self, content: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Put these queries before `content` [B, Q, D] and `anchors` [B, Q, 2 or 4].
+
+        Returns both, and the mask [N + Q, N + Q] by which a group is seen only by itself.
+        """
+        no_group = self.group_ids.new_full((content.shape[1],), -1)
+        group_ids = torch.cat([self.group_ids, no_group])
+        attn_mask = (group_ids[:, None] != group_ids) & (group_ids >= 0)
+        content = torch.cat([self.content, content], 1)
+        anchors = torch.cat([self.anchors[..., : anchors.shape[2]], anchors], 1)
+        return content, anchors, attn_mask
 
 
 @MODELS.register_module()
 class DenoisingQueries(nn.Module):
-    """Makes `num_groups` spoiled copies of a batch's true boxes.
+    """Makes `num_groups` noisy copies of a batch's true boxes.
 
     Args:
         box_noise: A centre moves by up to this share of half the size, and the size by this share.
@@ -57,41 +64,59 @@ class DenoisingQueries(nn.Module):
         self.box_noise, self.label_noise = box_noise, label_noise
 
     def forward(self, samples: list[DetDataSample]) -> NoisyQueries:
-        truths = [sample.gt_instances for sample in samples]
-        labels = torch.cat([truth.labels for truth in truths])
-        corners = torch.cat(
-            [
-                truth.bboxes / upload([*sample.img_shape[1::-1]] * 2, truth.bboxes)
-                for truth, sample in zip(truths, samples, strict=True)
-            ]
-        )
-        chosen = [self._choose(len(truth)) for truth in truths]
+        """The queries for the `gt_instances` of B samples."""
+        gt_labels = torch.cat([sample.gt_instances.labels for sample in samples])
+        gt_corners = torch.cat([_normalised_corners(sample) for sample in samples])
+        gt_boxes = bbox_xyxy_to_cxcywh(gt_corners)
+
+        chosen = self._choose_boxes(samples)
         group_size = max(1, *map(len, chosen))
         num_groups = max(1, min(self.num_groups, self.max_queries // group_size))
-        slots = [
-            (image, group * group_size + index, first + box)
+        triples = [
+            (image, group * group_size + place, gt)
             for group in range(num_groups)
-            for image, first in enumerate(accumulate(map(len, truths[:-1]), initial=0))
-            for index, box in enumerate(chosen[image])
+            for image, gt_indices in enumerate(chosen)
+            for place, gt in enumerate(gt_indices)
         ]
-        image, slot, gt = pairs = upload(slots, labels).view(-1, 3).T
+        pairs = upload(triples, gt_labels).view(-1, 3).T
+        image, query, gt = pairs
 
-        boxes, labels = bbox_xyxy_to_cxcywh(corners)[gt], labels[gt]
-        reach = self.box_noise * torch.cat([boxes[:, 2:] / 2, boxes[:, 2:]], 1)
-        boxes = (boxes + reach * (2 * torch.rand_like(boxes) - 1)).clamp(LOGIT_EPS, 1)
-        redrawn = torch.randint_like(labels, self.label_embedding.num_embeddings)
-        labels = torch.where(torch.rand_like(boxes[:, 0]) < self.label_noise, redrawn, labels)
-
-        shape, content = (len(samples), num_groups * group_size), self.label_embedding(labels)
+        boxes = self._noisy_boxes(gt_boxes[gt])
+        content = self.label_embedding(self._noisy_labels(gt_labels[gt]))
+        shape = len(samples), num_groups * group_size
         return NoisyQueries(
-            content=content.new_zeros(*shape, content.shape[1]).index_put((image, slot), content),
-            anchors=boxes.new_full((*shape, 4), 0.5).index_put((image, slot), boxes),
-            unused=boxes.new_ones(shape).index_put((image, slot), boxes.new_zeros(())).bool(),
+            content=content.new_zeros(*shape, content.shape[1]).index_put((image, query), content),
+            anchors=boxes.new_full((*shape, 4), 0.5).index_put((image, query), boxes),
+            padding=boxes.new_ones(shape).index_put((image, query), boxes.new_zeros(())).bool(),
             pairs=pairs,
-            groups=torch.arange(shape[1], device=labels.device) // group_size,
+            group_ids=torch.arange(shape[1], device=gt_labels.device) // group_size,
         )
 
-    def _choose(self, count: int) -> list[int]:
-        if count <= self.max_boxes:
-            return list(range(count))
-        return torch.randperm(count)[: self.max_boxes].tolist()
+    def _choose_boxes(self, samples: list[DetDataSample]) -> list[list[int]]:
+        """For each image, the true boxes to copy, counted through the batch."""
+        chosen, first = [], 0
+        for sample in samples:
+            count = len(sample.gt_instances)
+            if count <= self.max_boxes:
+                indices = list(range(count))
+            else:
+                indices = torch.randperm(count)[: self.max_boxes].tolist()
+            chosen.append([first + index for index in indices])
+            first += count
+        return chosen
+
+    def _noisy_boxes(self, boxes: Tensor) -> Tensor:
+        sizes = boxes[:, 2:]
+        max_shift = self.box_noise * torch.cat([sizes / 2, sizes], 1)
+        shift = max_shift * (2 * torch.rand_like(boxes) - 1)
+        return (boxes + shift).clamp(LOGIT_EPS, 1)
+
+    def _noisy_labels(self, labels: Tensor) -> Tensor:
+        random_labels = torch.randint_like(labels, self.label_embedding.num_embeddings)
+        is_flipped = torch.rand_like(labels, dtype=torch.float32) < self.label_noise
+        return torch.where(is_flipped, random_labels, labels)
+
+
+def _normalised_corners(sample: DetDataSample) -> Tensor:
+    corners = sample.gt_instances.bboxes
+    return corners / upload(box_scale(sample), corners)

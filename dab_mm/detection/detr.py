@@ -20,6 +20,9 @@ class DETR(TransformerDetector):
         super().__init__(**parts)
         self.query_embedding = nn.Embedding(num_queries, self.decoder.embed_dims)
 
-    def decode(self, memory: ImageTokens) -> tuple[Tensor, ...]:
-        query_pos = self.query_embedding.weight.expand(memory.content.shape[0], -1, -1)
-        return (self.decoder(query_pos.new_zeros(query_pos.shape), query_pos, memory),)
+    def decode(self, memory: ImageTokens) -> tuple[Tensor]:
+        """The decoder's hidden states [L, B, Q, D]."""
+        batch_size = memory.content.shape[0]
+        query_pos = self.query_embedding.weight.expand(batch_size, -1, -1)
+        content = query_pos.new_zeros(query_pos.shape)
+        return (self.decoder(content, query_pos, memory),)

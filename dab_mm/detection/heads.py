@@ -1,32 +1,31 @@
-"""What the heads share, and DETR's: from the decoder's outputs to logits and boxes,
-losses and detections.
+"""What the heads share: from logits and boxes to losses or to detections.
 
-`loss` and `predict` have MMDetection's signatures, so the heads serve in its detectors too.
+The heads' `loss` and `predict` have MMDetection's signatures, so they serve in its detectors too.
 """
 
 import math
-from typing import Any
 
-import torch
-import torch.nn.functional as F
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 from torchvision.ops import batched_nms
 
+from dab_mm.detection.boxes import box_scale
 from dab_mm.detection.loss import SetLoss
 from dab_mm.errors import not_finite
-from dab_mm.layers import FFN, Linear
+from dab_mm.layers import Linear
 from dab_mm.ops.transfer import upload
-from dab_mm.registry import MODELS, PartConfig
-from dab_mm.weights import Weights
+from dab_mm.registry import PartConfig
 
-CLASS_PRIOR = 0.01
+CLASS_PRIOR = 0.01  # every class's probability before training
 
 
 class SetHead(nn.Module):
-    """The classifier, the loss and the decoding that the heads share.
+    """The loss and the post-processing. A subclass adds the layers that predict.
+
+    Its methods take `pred_logits` [L, B, Q, C] and `pred_boxes` [L, B, Q, 4], as normalised
+    (cx, cy, w, h).
 
     Args:
         aux_loss: Train every decoder layer's predictions, not only the last one's.
@@ -58,100 +57,65 @@ class SetHead(nn.Module):
         self.aux_loss = aux_loss
         self.test_cfg = test_cfg or {}
         self.use_sigmoid: bool = self.criterion.loss_cls.use_sigmoid
-        self.fc_cls: Any = self.new_classifier()
 
-    def new_classifier(self) -> Linear:
-        classifier = Linear(self.embed_dims, self.num_classes + (not self.use_sigmoid))
-        if self.use_sigmoid:
-            nn.init.constant_(classifier.bias, math.log(CLASS_PRIOR / (1 - CLASS_PRIOR)))
+    def build_classifier(self) -> Linear:
+        """A layer with a logit for each class. For a softmax, one more means "no object"."""
+        if not self.use_sigmoid:
+            return Linear(self.embed_dims, self.num_classes + 1)
+        classifier = Linear(self.embed_dims, self.num_classes)
+        nn.init.constant_(classifier.bias, math.log(CLASS_PRIOR / (1 - CLASS_PRIOR)))
         return classifier
 
     def loss_by_feat(
         self,
-        logits: Tensor,
-        boxes: Tensor,
+        pred_logits: Tensor,
+        pred_boxes: Tensor,
         samples: list[DetDataSample],
         pairs: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        first = 0 if self.aux_loss else -1
-        return self.criterion(logits[first:], boxes[first:], samples, pairs)
+        """The losses of `SetLoss.forward`, which describes `pairs`."""
+        first_layer = 0 if self.aux_loss else -1
+        return self.criterion(pred_logits[first_layer:], pred_boxes[first_layer:], samples, pairs)
 
     def predict_by_feat(
-        self, logits: Tensor, boxes: Tensor, samples: list[DetDataSample], rescale: bool
+        self, pred_logits: Tensor, pred_boxes: Tensor, samples: list[DetDataSample], rescale: bool
     ) -> list[InstanceData]:
-        """The last layer's best detections, as corners in pixels."""
-        if not (logits[-1].isfinite().all() & boxes[-1].isfinite().all()):
+        """The last layer's best detections in each image, as corners in pixels."""
+        logits, boxes = pred_logits[-1].float(), pred_boxes[-1].float()
+        if not (logits.isfinite().all() & boxes.isfinite().all()):
             raise not_finite(samples)
-        scores, labels, queries = self._best(logits[-1].float())
-        corners = bbox_cxcywh_to_xyxy(boxes[-1].float()).clamp(0, 1)
-        corners = corners.gather(1, queries[..., None].expand(-1, -1, 4))
+        scores, labels, query_indices = self._top_scores(logits)
+        corners = bbox_cxcywh_to_xyxy(boxes).clamp(0, 1)
+        corners = corners.gather(1, query_indices[..., None].expand(-1, -1, 4))
+
         detections = []
         for image, sample in enumerate(samples):
-            bboxes = corners[image] * upload([*sample.img_shape[1::-1]] * 2, corners)
-            if "content_box" in sample:  # the picture fills only a part of `img_shape`
-                bboxes = bboxes.minimum(upload([*sample.content_box[2:]] * 2, corners))
-            if rescale:
-                bboxes = bboxes / upload([*sample.scale_factor] * 2, corners)
-            found = InstanceData(bboxes=bboxes, scores=scores[image], labels=labels[image])
-            if iou := self.test_cfg.get("nms_iou"):
-                found = found[batched_nms(bboxes, found.scores, found.labels, iou)]
-            detections.append(found)
+            bboxes = _in_pixels(corners[image], sample, rescale)
+            instances = InstanceData(bboxes=bboxes, scores=scores[image], labels=labels[image])
+            if nms_iou := self.test_cfg.get("nms_iou"):
+                kept = batched_nms(bboxes, instances.scores, instances.labels, nms_iou)
+                instances = instances[kept]
+            detections.append(instances)
         return detections
 
-    def _best(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Scores, labels and query indices of each image's best detections."""
+    def _top_scores(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """From `logits` [B, Q, C] to the best detections' scores, labels and queries, [B, N]."""
         limit = self.test_cfg.get("max_per_img", logits.shape[1])
         if self.use_sigmoid:  # a query may be reported for several classes
             scores = logits.sigmoid().flatten(1)
             scores, indices = scores.topk(min(limit, scores.shape[1]))
             return scores, indices % self.num_classes, indices // self.num_classes
         scores, labels = logits.softmax(-1)[..., :-1].max(-1)
-        scores, queries = scores.topk(min(limit, scores.shape[1]))
-        return scores, labels.gather(1, queries), queries
+        scores, query_indices = scores.topk(min(limit, scores.shape[1]))
+        return scores, labels.gather(1, query_indices), query_indices
 
 
-@MODELS.register_module()
-class DETRHead(SetHead):
-    """Predicts each box outright. The last of the C + 1 logits means "no object".
-
-    A COCO classifier with a row for each category id has rows for ids that COCO never used. They
-    count in its softmax, so they are loaded as `unused_classes` and added to "no object".
-    """
-
-    unused_classes: Tensor | None  # [rows, D + 1]: weights, then bias
-
-    def __init__(self, num_reg_fcs: int = 2, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.reg_ffn = FFN(self.embed_dims, self.embed_dims, num_reg_fcs, add_identity=False)
-        self.fc_reg = Linear(self.embed_dims, 4)
-        self.register_buffer("unused_classes", None)
-
-    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.autocast(hidden_states.device.type, enabled=False):
-            boxes = self.fc_reg(self.reg_ffn(hidden_states).relu()).sigmoid()
-        logits = self.fc_cls(hidden_states)
-        if (rows := self.unused_classes) is not None:
-            unused = F.linear(hidden_states, rows[:, :-1], rows[:, -1])
-            no_object = torch.cat([logits[..., -1:], unused], -1).logsumexp(-1, keepdim=True)
-            logits = torch.cat([logits[..., :-1], no_object], -1)
-        return logits, boxes
-
-    def loss(
-        self, hidden_states: Tensor, batch_data_samples: list[DetDataSample]
-    ) -> dict[str, Tensor]:
-        logits, boxes = self(hidden_states)
-        return self.loss_by_feat(logits, boxes, batch_data_samples)
-
-    def predict(
-        self, hidden_states: Tensor, batch_data_samples: list[DetDataSample], rescale: bool = True
-    ) -> list[InstanceData]:
-        logits, boxes = self(hidden_states[-1:])
-        return self.predict_by_feat(logits, boxes, batch_data_samples, rescale)
-
-    def _load_from_state_dict(self, state_dict: Weights, prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        # The unused rows come and go with their classifier.
-        classifier = state_dict.get(f"{prefix}fc_cls.weight")
-        if classifier is not None and classifier.shape == self.fc_cls.weight.shape:
-            rows = state_dict.get(f"{prefix}unused_classes")
-            self.unused_classes = None if rows is None else self.fc_cls.weight.new_empty(rows.shape)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+def _in_pixels(corners: Tensor, sample: DetDataSample, rescale: bool) -> Tensor:
+    """Normalised `corners` [N, 4] in the input's pixels, or with `rescale` in the original's."""
+    corners = corners * upload(box_scale(sample), corners)
+    if "content_box" in sample:  # the image fills only a part of `img_shape`
+        right, bottom = sample.content_box[2:]
+        corners = corners.minimum(upload([right, bottom, right, bottom], corners))
+    if rescale:
+        corners = corners / upload([*sample.scale_factor] * 2, corners)
+    return corners

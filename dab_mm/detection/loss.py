@@ -10,10 +10,13 @@ from mmdet.utils import reduce_mean
 from mmengine.dist import get_world_size
 from torch import Tensor, nn
 
-from dab_mm.detection.matching import match
+from dab_mm.detection.boxes import box_scale
+from dab_mm.detection.matching import Matches, match
 from dab_mm.errors import InputError
 from dab_mm.ops.transfer import upload
 from dab_mm.registry import PartConfig, build_part
+
+LayerLosses = tuple[Tensor, ...]  # a scalar for each layer
 
 
 class SetLoss(nn.Module):
@@ -46,83 +49,109 @@ class SetLoss(nn.Module):
 
     def forward(
         self,
-        logits: Tensor,
-        boxes: Tensor,
+        pred_logits: Tensor,
+        pred_boxes: Tensor,
         samples: list[DetDataSample],
         pairs: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """The last layer's three losses, and each earlier layer's under ``d0.``, ``d1.``...
 
-        Known `pairs` [3, N] of image, query and true box take the place of the matching.
+        Args:
+            pred_logits: [L, B, Q, C].
+            pred_boxes: [L, B, Q, 4], as normalised (cx, cy, w, h).
+            samples: B samples with `gt_instances`.
+            pairs: [3, N], the indices of an image, a query, and a true box counted through the
+                batch. If they are given, they take the place of the matching in every layer.
         """
-        with torch.autocast(logits.device.type, enabled=False):
-            dtype = torch.promote_types(boxes.dtype, torch.float32)
-            terms = self._layer_losses(logits.to(dtype), boxes.to(dtype), samples, pairs)
-        last = len(logits) - 1
-        return {
-            name if layer == last else f"d{layer}.{name}": losses[layer]
-            for layer in (last, *range(last))
-            for name, losses in terms.items()
-        }
+        with torch.autocast(pred_logits.device.type, enabled=False):
+            dtype = torch.promote_types(pred_boxes.dtype, torch.float32)
+            loss_cls, loss_bbox, loss_iou = self._layer_losses(
+                pred_logits.to(dtype), pred_boxes.to(dtype), samples, pairs
+            )
+        losses = {}
+        last = len(pred_logits) - 1
+        for layer in (last, *range(last)):
+            prefix = "" if layer == last else f"d{layer}."
+            losses[f"{prefix}loss_cls"] = loss_cls[layer]
+            losses[f"{prefix}loss_bbox"] = loss_bbox[layer]
+            losses[f"{prefix}loss_iou"] = loss_iou[layer]
+        return losses
 
     def _layer_losses(
-        self, logits: Tensor, boxes: Tensor, samples: list[DetDataSample], pairs: Tensor | None
-    ) -> dict[str, tuple[Tensor, ...]]:
+        self,
+        pred_logits: Tensor,
+        pred_boxes: Tensor,
+        samples: list[DetDataSample],
+        pairs: Tensor | None,
+    ) -> tuple[LayerLosses, LayerLosses, LayerLosses]:
         if self.match_costs is None:
             raise InputError("training needs model.train_cfg.assigner in the config")
-        image_sizes = upload([[*sample.img_shape[1::-1]] * 2 for sample in samples], boxes)
-        corners = bbox_cxcywh_to_xyxy(boxes) * image_sizes[:, None]
+        num_layers, batch_size, num_queries, _ = pred_logits.shape
+        scales = upload([box_scale(sample) for sample in samples], pred_boxes)
+        pred_corners = bbox_cxcywh_to_xyxy(pred_boxes) * scales[:, None]
         if pairs is None:
-            layer, image, query, gt = match(logits, corners, samples, self.match_costs)
+            matches = match(pred_logits, pred_corners, samples, self.match_costs)
         else:
-            layers = torch.arange(len(logits), device=logits.device)
-            layer, image, query, gt = torch.broadcast_tensors(layers[:, None], *pairs)
-        matched = layer.flatten(), image.flatten(), query.flatten()
+            layers = torch.arange(num_layers, device=pred_logits.device)
+            matches = Matches(*torch.broadcast_tensors(layers[:, None], *pairs))
 
-        gt_labels = torch.cat([sample.gt_instances.labels for sample in samples])[gt.flatten()]
-        gt_corners = torch.cat([sample.gt_instances.bboxes for sample in samples])[gt.flatten()]
-        gt_boxes = bbox_xyxy_to_cxcywh(gt_corners / image_sizes[image.flatten()])
-        class_target = self._class_target(logits, matched, gt_labels, corners, gt_corners)
+        layer, image, query, gt = (indices.flatten() for indices in matches)
+        matched = layer, image, query
+        matched_boxes, matched_corners = pred_boxes[matched], pred_corners[matched]
+        gt_labels = torch.cat([sample.gt_instances.labels for sample in samples])[gt]
+        gt_corners = torch.cat([sample.gt_instances.bboxes for sample in samples])[gt]
+        gt_boxes = bbox_xyxy_to_cxcywh(gt_corners / scales[image])
+        gt_classes = self._class_target(
+            pred_logits, matched, gt_labels, matched_corners, gt_corners
+        )
 
-        num_layers, num_pairs = gt.shape
-        num_unmatched = logits.shape[1] * logits.shape[2] - num_pairs
-        class_count = num_pairs + self.background_weight * num_unmatched
-        counts = upload([num_pairs, class_count], boxes)
-        mean_counts = reduce_mean(counts).clamp(min=1 / get_world_size())  # a total of at least 1
-        box_divisor, class_divisor = mean_counts
-        if not self.sync_cls_avg_factor:
-            class_divisor = counts[1].clamp(min=1)
+        loss_cls = self.loss_cls(pred_logits.flatten(0, 2), gt_classes, reduction_override="none")
+        loss_bbox = self.loss_bbox(matched_boxes, gt_boxes, reduction_override="none")
+        loss_iou = self.loss_iou(matched_corners, gt_corners, reduction_override="none")
 
-        terms = {
-            "loss_cls": (self.loss_cls, logits.flatten(0, 2), class_target, class_divisor),
-            "loss_bbox": (self.loss_bbox, boxes[matched], gt_boxes, box_divisor),
-            "loss_iou": (self.loss_iou, corners[matched], gt_corners, box_divisor),
-        }
-        return {
-            name: _sum_by_layer(loss(pred, target, reduction_override="none") / divisor, num_layers)
-            for name, (loss, pred, target, divisor) in terms.items()
-        }
+        num_matched = matches.gt.shape[1]
+        num_unmatched = batch_size * num_queries - num_matched
+        cls_avg_factor, box_avg_factor = self._avg_factors(num_matched, num_unmatched, pred_boxes)
+        return (
+            _sum_by_layer(loss_cls / cls_avg_factor, num_layers),
+            _sum_by_layer(loss_bbox / box_avg_factor, num_layers),
+            _sum_by_layer(loss_iou / box_avg_factor, num_layers),
+        )
 
     def _class_target(
         self,
-        logits: Tensor,
+        pred_logits: Tensor,
         matched: tuple[Tensor, Tensor, Tensor],
         gt_labels: Tensor,
-        corners: Tensor,
+        matched_corners: Tensor,
         gt_corners: Tensor,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        labels = gt_labels.new_full(logits.shape[:3], self.num_classes)
-        labels = labels.index_put(matched, gt_labels).flatten()
+        """The target of all L * B * Q queries, in the form that `loss_cls` takes."""
+        shape = pred_logits.shape[:3]
+        background = gt_labels.new_full(shape, self.num_classes)
+        labels = background.index_put(matched, gt_labels).flatten()
         if isinstance(self.loss_cls, QualityFocalLoss):
-            ious = bbox_overlaps(corners[matched].detach(), gt_corners, is_aligned=True)
-            return labels, ious.new_zeros(logits.shape[:3]).index_put(matched, ious).flatten()
+            ious = bbox_overlaps(matched_corners.detach(), gt_corners, is_aligned=True)
+            return labels, ious.new_zeros(shape).index_put(matched, ious).flatten()
         if isinstance(self.loss_cls, FocalLoss):
             # Given labels on a GPU, it would call a compiled operator.
             return F.one_hot(labels, self.num_classes + 1)[:, :-1]
         return labels
 
+    def _avg_factors(
+        self, num_matched: int, num_unmatched: int, like: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """What a layer's class loss and its box losses are divided by."""
+        cls_count = num_matched + self.background_weight * num_unmatched
+        counts = upload([cls_count, num_matched], like)
+        # The total of all processes is taken to be at least 1.
+        cls_avg_factor, box_avg_factor = reduce_mean(counts).clamp(min=1 / get_world_size())
+        if not self.sync_cls_avg_factor:
+            cls_avg_factor = counts[0].clamp(min=1)
+        return cls_avg_factor, box_avg_factor
 
-def _sum_by_layer(losses: Tensor, num_layers: int) -> tuple[Tensor, ...]:
+
+def _sum_by_layer(losses: Tensor, num_layers: int) -> LayerLosses:
     if losses.dim() == 0:  # MMDetection's losses give a plain zero when there are no pairs
         return losses.expand(num_layers).unbind()
     return losses.reshape(num_layers, losses.numel() // num_layers).sum(1).unbind()

@@ -15,7 +15,7 @@ from dab_mm.ops.transfer import upload
 
 MatchCosts = Sequence[Callable[..., Tensor]]
 
-MAX_COSTS_AT_ONCE = 2**24  # on the way, each takes about 60 bytes
+MAX_COSTS_AT_ONCE = 2**24  # while it is computed, each takes about 60 bytes
 # With so many queries, `dab_detr_finetune` trains on 10,000 boxes an image in 8 GB.
 MAX_PLANNED_QUERIES = 5000
 
@@ -31,73 +31,75 @@ class Matches(NamedTuple):
 
 @torch.no_grad()
 def match(
-    logits: Tensor,
-    pred_corners: Tensor,
-    samples: list[DetDataSample],
-    match_costs: MatchCosts,
+    pred_logits: Tensor, pred_corners: Tensor, samples: list[DetDataSample], match_costs: MatchCosts
 ) -> Matches:
-    """Match `logits` [L, B, Q, C] and pixel corners [L, B, Q, 4] to the samples' true boxes.
-
-    `match_costs` are MMDetection's.
+    """Match `pred_logits` [L, B, Q, C] and `pred_corners` [L, B, Q, 4], in pixels, to the samples'
+    true boxes. `match_costs` are MMDetection's.
     """
-    num_layers, _, num_queries, _ = logits.shape
+    num_layers, _, num_queries, _ = pred_logits.shape
     gt_counts = [len(sample.gt_instances) for sample in samples]
-    crowded = num_layers * num_queries * sum(gt_counts) > MAX_COSTS_AT_ONCE
-    costs_by_image = _costs_in_parts if crowded else _costs_at_once
+    is_crowded = num_layers * num_queries * sum(gt_counts) > MAX_COSTS_AT_ONCE
+    compute_costs = _costs_in_parts if is_crowded else _costs_at_once
+    costs_by_image = compute_costs(pred_logits, pred_corners, samples, match_costs)
 
-    pairs, first_gt = [], 0
-    for image, costs in enumerate(costs_by_image(logits, pred_corners, samples, match_costs)):
-        query, gt = np.stack(list(map(linear_sum_assignment, costs)), 1)
+    matches, first_gt = [], 0
+    for image, layer_costs in enumerate(costs_by_image):
+        assignments = list(map(linear_sum_assignment, layer_costs))
+        query, gt = np.stack(assignments, 1)
         layer = np.indices(query.shape)[0]
-        pairs.append(np.stack([layer, np.full_like(query, image), query, gt + first_gt]))
+        matches.append(np.stack([layer, np.full_like(query, image), query, gt + first_gt]))
         first_gt += gt_counts[image]
-    return Matches(*upload(np.concatenate(pairs, -1), logits, torch.long))
+    return Matches(*upload(np.concatenate(matches, -1), pred_logits, torch.long))
 
 
 def _costs_at_once(
     logits: Tensor, corners: Tensor, samples: list[DetDataSample], match_costs: MatchCosts
 ) -> Iterator[Iterable[np.ndarray]]:
     """Each image's costs [L, Q, G], from one call of each term and one transfer for the batch."""
+    num_layers, _, num_queries, _ = logits.shape
     image_costs = [
         _cost(logits[:, image].flatten(0, 1), corners[:, image].flatten(0, 1), sample, match_costs)
         for image, sample in enumerate(samples)
     ]
-    costs = _on_host(torch.cat(image_costs, 1), samples)
+    batch_costs = _to_host(torch.cat(image_costs, 1), samples)
     ends = np.cumsum([cost.shape[1] for cost in image_costs])
-    for cost in np.split(costs, ends[:-1], 1):
-        yield cost.reshape(len(logits), logits.shape[2], cost.shape[1])
+    for cost in np.split(batch_costs, ends[:-1], 1):
+        yield cost.reshape(num_layers, num_queries, cost.shape[1])
 
 
 def _costs_in_parts(
     logits: Tensor, corners: Tensor, samples: list[DetDataSample], match_costs: MatchCosts
 ) -> Iterator[Iterable[np.ndarray]]:
     """The same, but only one layer's matrix exists at a time, filled a few queries at a time."""
+    num_layers, batch_size, num_queries, _ = logits.shape
 
     def layer_cost(image: int, layer: int) -> np.ndarray:
         sample = samples[image]
-        cost = np.empty((logits.shape[2], len(sample.gt_instances)))  # float64, or SciPy copies it
-        step = max(1, MAX_COSTS_AT_ONCE // max(1, cost.shape[1]))
-        for first in range(0, len(cost), step):
-            rows = slice(first, first + step)
+        num_gts = len(sample.gt_instances)
+        cost = np.empty((num_queries, num_gts), np.float64)  # SciPy would copy any other type
+        rows_at_once = max(1, MAX_COSTS_AT_ONCE // max(1, num_gts))
+        for first in range(0, num_queries, rows_at_once):
+            rows = slice(first, first + rows_at_once)
             part = _cost(
                 logits[layer, image, rows], corners[layer, image, rows], sample, match_costs
             )
-            cost[rows] = _on_host(part, samples)
+            cost[rows] = _to_host(part, samples)
         return cost
 
-    for image in range(len(samples)):
-        yield (layer_cost(image, layer) for layer in range(len(logits)))
+    for image in range(batch_size):
+        yield (layer_cost(image, layer) for layer in range(num_layers))
 
 
 def _cost(
     logits: Tensor, corners: Tensor, sample: DetDataSample, match_costs: MatchCosts
 ) -> Tensor:
-    pred = InstanceData(scores=logits, bboxes=corners)
-    terms = [cost(pred, sample.gt_instances, sample.metainfo) for cost in match_costs]
+    """From `logits` [N, C] and `corners` [N, 4] to the sum of the weighted terms, [N, G]."""
+    pred_instances = InstanceData(scores=logits, bboxes=corners)
+    terms = [cost(pred_instances, sample.gt_instances, sample.metainfo) for cost in match_costs]
     return torch.stack(terms).sum(0)
 
 
-def _on_host(costs: Tensor, samples: list[DetDataSample]) -> np.ndarray:
+def _to_host(costs: Tensor, samples: list[DetDataSample]) -> np.ndarray:
     array = costs.cpu().numpy()
     if not np.isfinite(array).all():
         raise not_finite(samples)

@@ -1,7 +1,13 @@
 """Layers that the models share. Their parameters have MMDetection's names.
 
-Shapes, here and in the models: B images, S image tokens, Q queries, D channels, L decoder layers,
-C classes, G true boxes, H and W a map's height and width.
+Shapes are written with these letters, here and in `detection` and `tracking`:
+
+    B     images in a batch           T     frames of a clip
+    S     an image's tokens           Q     an image's queries
+    D     channels                    L     decoder layers
+    C     classes                     G     true boxes
+    H, W  an input's size             h, w  a feature map's size
+    N, M  any other count
 """
 
 from dab_mm.layers.attention import MultiheadAttention

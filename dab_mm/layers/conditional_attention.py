@@ -11,7 +11,7 @@ from dab_mm.registry import MODELS
 
 
 class ConditionalAttention(Attention):
-    """The projections of both kinds. MMDetection's `cross_attn` flag is accepted, and unused."""
+    """The projections that both kinds have. MMDetection's `cross_attn` flag has no effect."""
 
     def __init__(
         self, embed_dims: int, num_heads: int, cross_attn: bool | None = None, **options: Any
@@ -38,6 +38,7 @@ class ConditionalSelfAttention(ConditionalAttention):
         key_pos: Tensor,
         attn_mask: Tensor | None = None,
     ) -> Tensor:
+        """Update `query`. All are [B, Q, D] except `attn_mask` [Q, Q], True at masked pairs."""
         queries = self.qcontent_proj(query) + self.qpos_proj(query_pos)
         keys = self.kcontent_proj(key) + self.kpos_proj(key_pos)
         attended = self.attend(queries, keys, self.v_proj(key), None, attn_mask)
@@ -66,6 +67,7 @@ class ConditionalCrossAttention(ConditionalAttention):
         self.keep_query_pos, self.add_position = keep_query_pos, add_position
 
     def mark_as_later_layer(self) -> None:
+        """The decoder calls this in every layer but its first."""
         if not self.keep_query_pos:
             self.register_module("qpos_proj", None)
 
@@ -78,21 +80,29 @@ class ConditionalCrossAttention(ConditionalAttention):
         key_padding_mask: Tensor | None,
         spatial_query: Tensor,
     ) -> Tensor:
-        query_content, query_place = self.qcontent_proj(query), self.qpos_sine_proj(spatial_query)
-        key_content, key_place = self.kcontent_proj(key), self.kpos_proj(key_pos)
+        """Update `query` [B, Q, D] from the image's tokens, `key` [B, S, D].
+
+        `query_pos` and `spatial_query` are [B, Q, D], `key_pos` is [B or 1, S, D], and
+        `key_padding_mask` [B, S] is True at padding.
+        """
+        query_content = self.qcontent_proj(query)
+        query_position = self.qpos_sine_proj(spatial_query)
+        key_content = self.kcontent_proj(key)
+        key_position = self.kpos_proj(key_pos)
         if self.qpos_proj is not None:
             query_content = query_content + self.qpos_proj(query_pos)
-            key_content = key_content + key_place
-        queries = self._join(query_content, query_place)
-        keys = self._join(key_content, key_place.expand_as(key_content))
+            key_content = key_content + key_position
+        queries = self._combine(query_content, query_position)
+        keys = self._combine(key_content, key_position.expand_as(key_content))
         attended = self.attend(queries, keys, self.v_proj(key), key_padding_mask)
         return query + self.proj_drop(self.out_proj(attended))
 
-    def _join(self, content: Tensor, place: Tensor) -> Tensor:
+    def _combine(self, content: Tensor, position: Tensor) -> Tensor:
         """Give each head its content channels followed by its position channels."""
         if self.add_position:
-            return content + place
-        return torch.cat([self.split_heads(content), self.split_heads(place)], -1).flatten(-2)
+            return content + position
+        heads = torch.cat([self.split_heads(content), self.split_heads(position)], -1)
+        return heads.flatten(-2)
 
 
 @MODELS.register_module()

@@ -9,11 +9,12 @@ from dab_mm.registry import MODELS, PartConfig, build_part
 
 
 def build_norm(config: PartConfig | None, channels: int) -> nn.Module:
+    """The norm that `config` describes, by default a `LayerNorm`."""
     return build_norm_layer(config or dict(type="LN"), channels)[1]
 
 
 class EncoderLayer(nn.Module):
-    """Self-attention, then the FFN, each followed by a norm."""
+    """Self-attention and the FFN, each with its residual and then a norm."""
 
     def __init__(
         self, self_attn_cfg: PartConfig, ffn_cfg: PartConfig, norm_cfg: PartConfig | None = None
@@ -25,6 +26,7 @@ class EncoderLayer(nn.Module):
         self.norms = nn.ModuleList(build_norm(norm_cfg, self.embed_dims) for _ in range(2))
 
     def forward(self, content: Tensor, position: Tensor, padding: Tensor | None) -> Tensor:
+        """Update `content` [B, S, D]. The arguments are the fields of `ImageTokens`."""
         content = self.self_attn(
             query=content,
             key=content,
@@ -32,7 +34,8 @@ class EncoderLayer(nn.Module):
             key_pos=position,
             key_padding_mask=padding,
         )
-        return self.norms[1](self.ffn(self.norms[0](content)))
+        content = self.norms[0](content)
+        return self.norms[1](self.ffn(content))
 
 
 @MODELS.register_module()
@@ -46,18 +49,20 @@ class TransformerEncoder(nn.Module):
         self.embed_dims = layers[0].embed_dims
 
     def forward(self, tokens: ImageTokens) -> ImageTokens:
+        """The same tokens, with new `content` [B, S, D]."""
         content, position, padding = tokens
         for layer in self.layers:
             content = layer(content, self.layer_position(content, position), padding)
         return ImageTokens(content, position, padding)
 
     def layer_position(self, content: Tensor, position: Tensor) -> Tensor:
+        """The positional encoding for a layer whose input is `content`."""
         return position
 
 
 @MODELS.register_module()
 class ScaledPositionEncoder(TransformerEncoder):
-    """DAB-DETR's encoder: each layer scales the position code by an MLP of its input."""
+    """DAB-DETR's encoder: each layer scales the positional encoding by an MLP of its input."""
 
     def __init__(self, num_layers: int, layer_cfg: PartConfig) -> None:
         super().__init__(num_layers, layer_cfg)

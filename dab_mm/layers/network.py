@@ -1,4 +1,4 @@
-"""What every whole model shares: precision, initialisation, and no predicting by random weights."""
+"""What every whole model shares: the way from images to encoded tokens, and the precision."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,47 +10,79 @@ from torch import Tensor, nn
 from dab_mm.compat.openmp import keep_teams_whole
 from dab_mm.errors import InputError
 from dab_mm.layers.deformable_attention import MultiScaleDeformableAttention
+from dab_mm.layers.tokens import ImageTokens, Memory, PyramidTokens
 from dab_mm.ops.backends import cpu_suits_bfloat16
-from dab_mm.weights import Weights, misfits, shapes_of
+from dab_mm.registry import PartConfig, build_part
 
 PRECISIONS = ("fp32", "bf16")
 
 
 class Network(BaseModel):
-    """With `precision="bf16"` it runs under autocast. Weights, boxes and losses stay in float32."""
+    """A backbone, a neck, a positional encoding and an encoder, each built from its config.
 
-    def __init__(self, precision: str, **base_settings: Any) -> None:
+    An encoder that has `num_levels` reads all the neck's maps. Any other reads only the last.
+
+    Args:
+        default_encoder: The encoder's type, if its config names none.
+        precision: With ``bf16`` the model runs under autocast. Weights, boxes and losses stay in
+            float32.
+        base_settings: `BaseModel`'s arguments.
+    """
+
+    def __init__(
+        self,
+        backbone: PartConfig,
+        neck: PartConfig | None,
+        positional_encoding: PartConfig,
+        encoder: PartConfig,
+        default_encoder: str,
+        precision: str,
+        **base_settings: Any,
+    ) -> None:
         super().__init__(**base_settings)
         keep_teams_whole()
         if precision not in PRECISIONS:
             raise InputError(f"precision must be one of {PRECISIONS}, not {precision!r}")
         self.precision = precision
-        self._unchecked_shapes: dict[str, list[int]] | None = None
+        self.backbone = build_part(backbone)
+        self.neck = build_part(neck) if neck else None
+        self.positional_encoding = build_part(positional_encoding, type="SinePositionalEncoding")
+        self.encoder = build_part(encoder, type=default_encoder)
+        self.level_embed = None
+        if num_levels := getattr(self.encoder, "num_levels", None):
+            self.level_embed = nn.Parameter(torch.randn(num_levels, self.encoder.embed_dims))
 
-    def in_precision(self, inputs: Tensor) -> AbstractContextManager:
+    def autocast(self, inputs: Tensor) -> AbstractContextManager:
+        """The context in which the model runs in its `precision` on the device of `inputs`."""
         if self.precision == "fp32" or (inputs.is_cpu and not cpu_suits_bfloat16()):
             return nullcontext()
         return torch.autocast(inputs.device.type, torch.bfloat16)
 
-    def accept_loaded_weights(self) -> None:
-        """Training may start from weights that fit in part."""
-        self._unchecked_shapes = None
+    def extract_feat(self, images: Tensor) -> tuple[Tensor, ...]:
+        """From `images` [B, 3, H, W] to feature maps [B, D, h, w], the finest first."""
+        maps = self.backbone(images)
+        return self.neck(maps) if self.neck else maps
 
-    def check_loaded_weights(self) -> None:
-        """MMDetection's loaders only log a misfit."""
-        if self._unchecked_shapes is not None:
-            if faults := misfits(self, self._unchecked_shapes):
-                raise InputError(f"the loaded weights don't fit the model: {'; '.join(faults)}")
-            self._unchecked_shapes = None
+    def encode(self, images: Tensor, padding: Tensor | None) -> Any:
+        """Encode `images` [B, 3, H, W], whose `padding` [B, H, W] is True outside each image.
 
-    def _load_from_state_dict(self, state_dict: Weights, prefix: str, *rest: Any) -> None:
-        loaded = {name.removeprefix(prefix): tensor for name, tensor in state_dict.items()}
-        self._unchecked_shapes = (self._unchecked_shapes or {}) | shapes_of(loaded)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        Returns `PyramidTokens` if the encoder reads several levels, and else `ImageTokens`.
+        """
+        maps = self.extract_feat(images)
+        tokens: Memory
+        if self.level_embed is None:
+            last_map = maps[-1].to(images.dtype)
+            tokens = ImageTokens.from_map(last_map, padding, self.positional_encoding)
+        else:
+            levels = [level.to(images.dtype) for level in maps]
+            tokens = PyramidTokens.from_maps(
+                levels, padding, self.positional_encoding, self.level_embed
+            )
+        return self.encoder(tokens)
 
 
-def xavier_matrices(*modules: nn.Module) -> None:
-    """The transformers' initialisation, which deformable attention then replaces with its own."""
+def init_transformer_weights(*modules: nn.Module) -> None:
+    """Give every matrix Xavier's initialisation, except in deformable attention."""
     for module in modules:
         for parameter in module.parameters():
             if parameter.dim() > 1:

@@ -1,4 +1,4 @@
-"""Feature maps as sequences of tokens, with their position codes and their padding."""
+"""Feature maps as sequences of tokens, with their positional encodings and their padding."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,13 +10,16 @@ from torch import Tensor, nn
 
 
 def content_box(sample: DetDataSample) -> tuple[int, int, int, int]:
-    """The corners of the part of an input that is picture: by default, `img_shape` at top left."""
+    """The corners of the image in its padded input. By default it is `img_shape` at top left."""
     height, width = sample.img_shape[:2]
     return sample.get("content_box", (0, 0, width, height))
 
 
 def padding_mask(images: Tensor, samples: Sequence[DetDataSample] | None) -> Tensor | None:
-    """[B, H, W], True outside each sample's `content_box`, or None when no image is padded."""
+    """A mask [B, H, W] for `images` [B, 3, H, W], True outside each sample's `content_box`.
+
+    It is None when no image is padded.
+    """
     boxes = [content_box(sample) for sample in samples or ()]
     if all(box == (0, 0, images.shape[-1], images.shape[-2]) for box in boxes):
         return None
@@ -27,21 +30,26 @@ def padding_mask(images: Tensor, samples: Sequence[DetDataSample] | None) -> Ten
 
 
 class ImageTokens(NamedTuple):
+    """The cells of one feature map, row by row."""
+
     content: Tensor  # [B, S, D]
     position: Tensor  # [B, S, D], or [1, S, D] when no image is padded
     padding: Tensor | None  # [B, S], True at padding; None when no image is padded
 
     @staticmethod
-    def of(features: Tensor, padding: Tensor | None, position_code: nn.Module) -> "ImageTokens":
-        """From a map [B, D, h, w] and its image's `padding` [B, H, W]."""
+    def from_map(
+        features: Tensor, padding: Tensor | None, positional_encoding: nn.Module
+    ) -> "ImageTokens":
+        """From `features` [B, D, h, w] and the `padding` [B, H, W] of their images."""
         size = features.shape[-2:]
         if padding is None:
             mask = features.new_zeros((1, *size), dtype=torch.bool)
         else:
             mask = F.interpolate(padding[:, None].float(), size)[:, 0].bool()
+        position = positional_encoding(mask).to(features.dtype)
         return ImageTokens(
             content=features.flatten(2).transpose(1, 2),
-            position=position_code(mask).to(features.dtype).flatten(2).transpose(1, 2),
+            position=position.flatten(2).transpose(1, 2),
             padding=None if padding is None else mask.flatten(1),
         )
 
@@ -53,54 +61,68 @@ class PyramidTokens(NamedTuple):
     position: Tensor
     padding: Tensor | None
     sizes: list[tuple[int, int]]  # each level's height and width
-    valid_ratios: Tensor  # [B, levels, 2]: the share of a level's width and height that is picture
+    valid_ratios: Tensor  # [B, levels, 2]: the unpadded share of each level's width and height
 
     @staticmethod
-    def of(
-        maps: Sequence[Tensor], padding: Tensor | None, position_code: nn.Module, level_code: Tensor
+    def from_maps(
+        maps: Sequence[Tensor],
+        padding: Tensor | None,
+        positional_encoding: nn.Module,
+        level_embed: Tensor,
     ) -> "PyramidTokens":
-        levels = [ImageTokens.of(features, padding, position_code) for features in maps]
+        """From `maps` [B, D, h, w]. `level_embed` [levels, D] is added to their positions."""
+        levels = [ImageTokens.from_map(features, padding, positional_encoding) for features in maps]
         sizes = [(features.shape[2], features.shape[3]) for features in maps]
         contents, positions, masks = zip(*levels, strict=True)
+        level_positions = list(map(torch.add, positions, level_embed))
         if padding is None:
-            ratios = level_code.new_ones(maps[0].shape[0], len(maps), 2)
+            valid_ratios = level_embed.new_ones(maps[0].shape[0], len(maps), 2)
         else:
-            ratios = torch.stack(list(map(_valid_ratio, masks, sizes)), 1).to(level_code.dtype)
+            level_ratios = list(map(_valid_ratio, masks, sizes))
+            valid_ratios = torch.stack(level_ratios, 1).to(level_embed.dtype)
         return PyramidTokens(
             content=torch.cat(contents, 1),
-            position=torch.cat(list(map(torch.add, positions, level_code)), 1),
+            position=torch.cat(level_positions, 1),
             padding=None if padding is None else torch.cat(masks, 1),
             sizes=sizes,
-            valid_ratios=ratios,
+            valid_ratios=valid_ratios,
         )
 
     def centres(self) -> Tensor:
-        """Each token's own centre as a normalised (x, y) on every level, [B, S, levels, 2]."""
-        return self.on_levels(self.picture_centres())
+        """Each token's own centre as a reference point (x, y) on every level, [B, S, levels, 2]."""
+        return self.on_levels(self.centres_in_image())
 
     def on_levels(self, anchors: Tensor) -> Tensor:
-        """Points or boxes [B, Q, 2 or 4], from shares of the picture to shares of each level."""
-        return anchors[:, :, None] * self.valid_ratios.repeat(1, 1, anchors.shape[-1] // 2)[:, None]
+        """From `anchors` [B, Q, 2 or 4] in shares of the image, to [B, Q, levels, 2 or 4] in
+        shares of each padded level.
+        """
+        ratios = self.valid_ratios.repeat(1, 1, anchors.shape[-1] // 2)
+        return anchors[:, :, None] * ratios[:, None]
 
-    def picture_centres(self) -> Tensor:
-        """Each token's centre as a share of the picture's width and height, [B, S, 2]."""
+    def centres_in_image(self) -> Tensor:
+        """Each token's centre as a share of the unpadded image's width and height, [B, S, 2]."""
         centres = []
         for (height, width), ratio in zip(self.sizes, self.valid_ratios.unbind(1), strict=True):
-            y, x = ((torch.arange(n, device=ratio.device) + 0.5) / n for n in (height, width))
+            y = (torch.arange(height, device=ratio.device) + 0.5) / height
+            x = (torch.arange(width, device=ratio.device) + 0.5) / width
             grid = torch.stack(torch.meshgrid(x, y, indexing="xy"), -1)
             centres.append(grid.flatten(0, 1) / ratio[:, None])
         return torch.cat(centres, 1)
 
 
+Memory = ImageTokens | PyramidTokens  # an encoder's output, which a decoder attends to
+
+
 def _valid_ratio(mask: Tensor, size: tuple[int, int]) -> Tensor:
     valid = ~mask.unflatten(1, size)
-    # On a coarse level, a thin picture can fall between the cells.
-    width, height = (valid.sum(axis).amax(1).clamp(min=1) for axis in (2, 1))
+    # On a coarse level, a thin image can fall between the cells.
+    width = valid.sum(2).amax(1).clamp(min=1)
+    height = valid.sum(1).amax(1).clamp(min=1)
     return torch.stack([width / size[1], height / size[0]], -1)
 
 
 def as_maps(tokens: Tensor, sizes: Sequence[tuple[int, int]]) -> list[Tensor]:
-    """From [B, S, D] back to a map [B, D, H, W] for each level, channels last."""
+    """From `tokens` [B, S, D] back to a map [B, D, h, w] for each level, stored channels last."""
     levels = tokens.split([height * width for height, width in sizes], 1)
     return [
         level.unflatten(1, size).permute(0, 3, 1, 2)

@@ -9,11 +9,11 @@ from mmdet.models.mot import BaseMOTModel
 from mmdet.structures import DetDataSample, TrackDataSample
 from mmengine.logging import print_log
 from mmengine.structures import InstanceData
-from torch import Tensor, nn
+from torch import Tensor
 
 from dab_mm.errors import not_finite
 from dab_mm.layers import PyramidTokens
-from dab_mm.layers.network import Network, xavier_matrices
+from dab_mm.layers.network import Network, init_transformer_weights
 from dab_mm.layers.tokens import as_maps, content_box, padding_mask
 from dab_mm.ops.transfer import upload
 from dab_mm.registry import MODELS, PartConfig, build_part
@@ -56,15 +56,19 @@ class TransCenter(Network, BaseMOTModel):
         data_preprocessor: PartConfig | None = None,
         init_cfg: PartConfig | None = None,
     ) -> None:
-        super().__init__(precision, data_preprocessor=data_preprocessor, init_cfg=init_cfg)
+        super().__init__(
+            backbone,
+            neck,
+            positional_encoding,
+            encoder,
+            "DeformableEncoder",
+            precision,
+            data_preprocessor=data_preprocessor,
+            init_cfg=init_cfg,
+        )
         self.train_cfg = {"max_objects": 300, "noise": {}, **(train_cfg or {})}
         self.test_cfg = {"max_per_img": 300, "score_thr": 0.1, **(test_cfg or {})}
-        self.backbone = build_part(backbone)
-        self.neck = build_part(neck)
-        self.positional_encoding = build_part(positional_encoding, type="SinePositionalEncoding")
-        self.encoder = build_part(encoder, type="DeformableEncoder")
         width, levels = self.encoder.embed_dims, self.encoder.num_levels
-        self.level_embed = nn.Parameter(torch.randn(levels, width))
         self.detection_queries = build_part(
             detection_queries, type="QueryNetwork", embed_dims=width
         )
@@ -80,16 +84,12 @@ class TransCenter(Network, BaseMOTModel):
             bbox_head, type="TransCenterHead", in_channels=self.detection_fusion.out_channels
         )
         self.tracker = build_part(tracker, type="TransCenterTracker")
-        xavier_matrices(self.encoder, self.detection_queries, self.tracking_queries, self.decoder)
+        init_transformer_weights(
+            self.encoder, self.detection_queries, self.tracking_queries, self.decoder
+        )
         self._crowd_reported = False
         self._clock = ClipClock()
         self._past: _Past | None = None
-
-    def encode(self, images: Tensor, padding: Tensor | None) -> PyramidTokens:
-        """Encode `images` [B, 3, H, W], whose `padding` [B, H, W] is True outside each picture."""
-        maps = [features.to(images.dtype) for features in self.neck(self.backbone(images))]
-        tokens = PyramidTokens.of(maps, padding, self.positional_encoding, self.level_embed)
-        return self.encoder(tokens)
 
     def _queries(self, memory: PyramidTokens) -> tuple[Tensor, Tensor]:
         detection_queries = self.detection_queries(memory.content.detach())
@@ -127,7 +127,7 @@ class TransCenter(Network, BaseMOTModel):
         frames', and by default comes from the samples.
         """
         paddings = _paddings(inputs, data_samples) if padding is None else [padding, padding]
-        with self.in_precision(inputs):
+        with self.autocast(inputs):
             ((detection, tracking),) = self._dense_features(inputs, paddings, slice(-1, None))
             if previous_heatmap is None:
                 previous_heatmap = torch.zeros_like(detection[:, :1])
@@ -144,9 +144,8 @@ class TransCenter(Network, BaseMOTModel):
             print_log(message, "current", logging.WARNING)
 
     def loss(self, inputs: Tensor, data_samples: list[TrackDataSample]) -> dict[str, Tensor]:
-        self.accept_loaded_weights()
         self._report_crowd(max(len(pair[0].gt_instances) for pair in data_samples))
-        with self.in_precision(inputs):
+        with self.autocast(inputs):
             maps = self._dense_features(inputs, _paddings(inputs, data_samples), slice(None))
             targets = make_targets(
                 frames=[pair[0] for pair in data_samples],
@@ -164,7 +163,6 @@ class TransCenter(Network, BaseMOTModel):
         """Set each frame's `pred_instances` and `pred_track_instances`, in its original pixels, and
         the `heatmap` of its picture.
         """
-        self.check_loaded_weights()
         for images, video in zip(inputs, data_samples, strict=True):
             for image, frame in zip(images, video.video_data_samples, strict=True):
                 self._track(image[None], frame)
@@ -173,7 +171,7 @@ class TransCenter(Network, BaseMOTModel):
     def _track(self, image: Tensor, frame: DetDataSample) -> None:
         scale = upload([*frame.scale_factor] * 2, image)
         origin = upload([*content_box(frame)[:2]] * 2, image)
-        with self.in_precision(image):
+        with self.autocast(image):
             memory = self.encode(image, padding_mask(image, [frame]))
             if not self._clock.advance(frame) or self._past is None:
                 self._past = _Past(memory, image.new_zeros(0, 4))

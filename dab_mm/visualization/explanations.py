@@ -61,7 +61,7 @@ def explain_detection(
     title = "anchor, layer by layer" if anchors else "box, layer by layer"
     panels = {title: _steps(panel, [*anchors, *boxes[:, query]])}
     if deformable:
-        with model.in_precision(batch["inputs"]):
+        with model.autocast(batch["inputs"]):
             points, weights = _sampled_points(attention, looked["kwargs"], query)
         panels["sampled points"] = _points(panel, points * input_zoom, weights)
     else:
