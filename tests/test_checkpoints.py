@@ -184,9 +184,9 @@ def test_stock_inference_functions_refuse_a_misfit(load, tmp_path):
         load(shrunk(read_config("dab_detr_r50")), str(tmp_path / "file.pth"), device="cpu")
 
 
-@pytest.mark.filterwarnings("ignore:dataset_meta")
 def test_stock_models_still_load_in_part(tmp_path):
-    torch.save({"query_embedding.weight": torch.ones(12, 4)}, tmp_path / "file.pth")
+    weights, meta = {"query_embedding.weight": torch.ones(12, 4)}, dict(CLASSES=CLASSES)
+    torch.save(dict(state_dict=weights, meta=meta), tmp_path / "file.pth")
     model = init_detector(shrunk(stock_config("DABDETR")), str(tmp_path / "file.pth"), device="cpu")
     assert (model.query_embedding.weight == 1).all()
 

@@ -16,7 +16,7 @@ from dab_mm.data import mot_file, mot_sequences
 from dab_mm.evaluation.mot_scores import TrackedClip, score_clips
 from dab_mm.registry import MODELS
 from dab_mm.tracking import TransCenterTracker, motion
-from dab_mm.tracking.association import centred, iou
+from dab_mm.tracking.association import iou, xyxy_to_cxcywh
 
 
 def frame(lefts, scores=0.9, labels=0, height=80.0, meta=None, **fields):
@@ -41,14 +41,14 @@ def paper_tracker(**changes):
 
 @pytest.mark.parametrize("build", [TransCenterTracker, paper_tracker])
 @pytest.mark.parametrize("absence, expected", [(60, 1), (61, 2)])
-def test_a_lost_track_sleeps_for_60_frames(build, absence, expected):
+def test_a_lost_track_is_kept_for_60_frames(build, absence, expected):
     found = ids(build(), frame([0]), *[frame([])] * absence, frame([5]))
     assert found == [[1], *[[]] * absence, [expected]]
     skipping = frame([0], meta=dict(frame_id=0)), frame([5], meta=dict(frame_id=absence + 1))
     assert ids(build(), *skipping) == [[1], [expected]]
 
 
-def test_a_sleeper_keeps_its_last_box_not_its_first():
+def test_a_lost_track_keeps_its_last_box_not_its_first():
     walk = [frame([x]) for x in range(0, 200, 10)]
     assert ids(paper_tracker(), *walk, frame([]), frame([0, 190]))[-1] == [2, 1]
 
@@ -60,12 +60,12 @@ def test_low_scores_continue_a_track_but_start_none(on):
 
 
 @pytest.mark.parametrize("on", [False, True])
-def test_motion_carries_a_sleeper(on):
+def test_motion_carries_a_lost_track(on):
     walk = [frame([5 * t] if t not in range(20, 40) else []) for t in range(41)]
     assert ids(TransCenterTracker(with_motion=on), *walk)[-1] == [1 if on else 2]
 
 
-def test_a_sleeper_follows_the_camera():
+def test_a_lost_track_follows_the_camera():
     still = [frame([0, 200, 400, 600])] * 20
     panning = [frame([x + shift for x in (200, 400, 600)]) for shift in (12, 24, 36)]
     frames = *still, *panning, frame([0, 36, 236, 436, 636])
@@ -138,16 +138,16 @@ def test_a_frame_never_holds_an_id_twice_nor_an_id_two_classes(frames, with_moti
 
 def test_iou_equals_torchvisions():
     boxes = (torch.rand(20, 2, 2).double().sort(1).values * 50).flatten(1)
-    found = iou(centred(boxes[:8].numpy()), centred(boxes.numpy()))
+    found = iou(xyxy_to_cxcywh(boxes[:8].numpy()), xyxy_to_cxcywh(boxes.numpy()))
     np.testing.assert_allclose(found, box_iou(boxes[:8], boxes), atol=1e-12)
 
 
 def test_motion_filter_equals_the_matrix_form():
     random = np.random.default_rng(0)
-    states = motion.start(np.full((1, 4), 7.0))
+    states = motion.initiate(np.full((1, 4), 7.0))
     mean, covariance = np.array([7.0, 0.0]), np.diag([0.03**2, 1.0])
     for seconds, x in random.uniform(0.1, 1, (5, 2)):
-        states = motion.correct(motion.predict(states, seconds), np.full((1, 4), x))
+        states = motion.update(motion.predict(states, seconds), np.full((1, 4), x))
         step = np.array([[1, seconds], [0, 1]])
         mean, covariance = (
             step @ mean,

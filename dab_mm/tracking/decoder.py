@@ -11,13 +11,14 @@ from dab_mm.ops.linear import hidden_layer
 from dab_mm.ops.memory import recomputed
 from dab_mm.registry import MODELS, PartConfig
 
-# From queries [B, Q, D] and their reference points [B, Q, levels, 2] to every layer's output.
-Reader = Callable[[Tensor, Tensor], list[Tensor]]
+# A decoder bound to one frame's memory. It takes queries [B, Q, D] and their reference points
+# [B, Q, levels, 2] to every layer's output [B, Q, D].
+BoundDecoder = Callable[[Tensor, Tensor], list[Tensor]]
 
 
 @MODELS.register_module()
 class QueryNetwork(nn.Module):
-    """A residual MLP and a norm."""
+    """From tokens [B, S, D] to queries [B, S, D], by a residual MLP and a norm."""
 
     def __init__(self, embed_dims: int, hidden_dims: int = 512, dropout: float = 0.1) -> None:
         super().__init__()
@@ -30,7 +31,7 @@ class QueryNetwork(nn.Module):
 
 @MODELS.register_module()
 class LinearQueryNetwork(nn.Module):
-    """One linear layer and ReLU."""
+    """From tokens [B, S, D] to queries [B, S, D], by one linear layer and ReLU."""
 
     def __init__(self, embed_dims: int, dropout: float = 0.1) -> None:
         super().__init__()
@@ -41,25 +42,31 @@ class LinearQueryNetwork(nn.Module):
         return hidden_layer(tokens, self.linear, dropout=self.dropout).to(tokens.dtype)
 
 
-class CrossDecoder(nn.Module):
-    """It has no self-attention, so a query gives the same output with or without the others."""
+class CrossAttentionDecoder(nn.Module):
+    """Layers of deformable cross-attention and an FFN.
+
+    There is no self-attention, so a query gives the same output with or without the others.
+    """
 
     def __init__(self, num_layers: int, layer_cfg: PartConfig, with_cp: bool) -> None:
         super().__init__()
         self.with_cp = with_cp
         self.layers: Any = nn.ModuleList(DeformableLayer(**layer_cfg) for _ in range(num_layers))
 
-    def forward(self, memory: PyramidTokens) -> Reader:
+    def forward(self, memory: PyramidTokens) -> BoundDecoder:
+        """Project `memory` once, so that any number of queries can then be decoded against it."""
         values = [layer.attention.project(memory.content, memory.padding) for layer in self.layers]
 
-        def read(queries: Tensor, reference: Tensor) -> list[Tensor]:
+        def decode(queries: Tensor, reference_points: Tensor) -> list[Tensor]:
             outputs = [queries]
             for layer, layer_values in zip(self.layers, values, strict=True):
                 run = recomputed(layer) if self.with_cp and self.training else layer
-                outputs.append(run(layer_values, memory.sizes, outputs[-1], queries, reference))
+                outputs.append(
+                    run(layer_values, memory.sizes, outputs[-1], queries, reference_points)
+                )
             return outputs[1:]
 
-        return read
+        return decode
 
 
 @MODELS.register_module()
@@ -71,8 +78,11 @@ class DualDeformableDecoder(nn.Module):
 
     def __init__(self, num_layers: int, layer_cfg: PartConfig, with_cp: bool = False) -> None:
         super().__init__()
-        self.detection = CrossDecoder(num_layers, layer_cfg, with_cp)
-        self.tracking = CrossDecoder(num_layers, layer_cfg, with_cp)
+        self.detection = CrossAttentionDecoder(num_layers, layer_cfg, with_cp)
+        self.tracking = CrossAttentionDecoder(num_layers, layer_cfg, with_cp)
 
-    def forward(self, memory: PyramidTokens, previous: PyramidTokens) -> tuple[Reader, Reader]:
-        return self.detection(memory), self.tracking(previous)
+    def forward(
+        self, memory: PyramidTokens, previous_memory: PyramidTokens
+    ) -> tuple[BoundDecoder, BoundDecoder]:
+        """The two decoders, each bound to its frame."""
+        return self.detection(memory), self.tracking(previous_memory)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dab_mm.registry import OPTIMIZERS
 
-_SMALLEST_WEIGHT_NORM = 1e-3
+_MIN_WEIGHT_NORM = 1e-3
 
 
 @OPTIMIZERS.register_module()
@@ -24,10 +24,11 @@ class AdaptiveClipAdamW(torch.optim.AdamW):
 
     @torch.no_grad()
     def clip_gradients(self) -> None:
-        for weight in (weight for group in self.param_groups for weight in group["params"]):
-            if weight.grad is not None:
-                limit = self.clip * _unit_norms(weight).clamp(min=_SMALLEST_WEIGHT_NORM)
-                weight.grad *= (limit / _unit_norms(weight.grad)).clamp(max=1)
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    max_norms = self.clip * _unit_norms(weight).clamp(min=_MIN_WEIGHT_NORM)
+                    weight.grad *= (max_norms / _unit_norms(weight.grad)).clamp(max=1)
 
 
 def _unit_norms(x: Tensor) -> Tensor:

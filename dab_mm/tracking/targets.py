@@ -11,37 +11,38 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from dab_mm.ops.transfer import upload
+from dab_mm.tracking.gaussians import draw_gaussians
 
 STRIDE = 4
 
 Size = tuple[int, int]  # of the heatmap: height, width
 
 
-class Objects(NamedTuple):
-    """The N objects of a batch."""
+class ObjectTargets(NamedTuple):
+    """The N objects of a batch. A box is "clipped" to the map."""
 
-    images: Tensor
-    cells: Tensor
-    subcell_offset: Tensor  # from the cell to the centre of the clipped box
-    box_offset: Tensor  # from there to the centre of the whole box
-    size: Tensor
-    displacement: Tensor  # from the cell to the previous centre
-    was_seen: Tensor  # whether there is a previous centre
+    image_indices: Tensor  # [N]
+    cells: Tensor  # [N, 2]: the cell that holds the centre of the clipped box
+    subcell_offset: Tensor  # [N, 2]: from the cell's corner to that centre
+    box_offset: Tensor  # [N, 2]: from there to the centre of the whole box
+    size: Tensor  # [N, 2]: of the whole box
+    displacement: Tensor  # [N, 2]: from the cell's corner to the centre in the previous frame
+    has_previous: Tensor  # [N]: whether the object is in the previous frame
 
 
 class Targets(NamedTuple):
-    heatmap: Tensor  # [B, C, H, W]
-    counted: Tensor  # [B, C, H, W], False where the heatmap is ignored
-    previous_heatmap: Tensor  # [B, 1, H, W]
-    objects: Objects
+    heatmap: Tensor  # [B, C, h, w]
+    valid: Tensor  # [B, C, h, w], False where the heatmap is ignored
+    previous_heatmap: Tensor  # [B, 1, h, w]
+    objects: ObjectTargets
 
 
 class Noise(NamedTuple):
-    """How training spoils the previous heatmap, to resemble a tracker's."""
+    """The errors that training adds to the previous heatmap, so that it resembles a tracker's."""
 
-    jitter: float = 0.05  # the spread of a centre, as a share of its box
-    omitted: float = 0.4
-    doubled: float = 0.1
+    jitter: float = 0.05  # a centre's standard deviation, as a share of its box
+    omitted: float = 0.4  # the rate of false negatives
+    doubled: float = 0.1  # the rate of false positives beside a true one
 
 
 def make_targets(
@@ -52,87 +53,88 @@ def make_targets(
     max_objects: int,
     noise: Noise,
 ) -> Targets:
-    heatmaps, masks, previous_heatmaps, objects = [], [], [], []
-    for image, (frame, previous) in enumerate(zip(frames, previous_frames, strict=True)):
-        truth = _visible(frame, size)[:max_objects]
-        boxes = truth.bboxes / STRIDE
-        centres, extents = _clipped(boxes, size)
+    """The targets of B `frames`, whose `gt_instances` have `instances_ids`, on maps of `size`."""
+    heatmaps, valid_masks, previous_heatmaps, objects = [], [], [], []
+    for image, (frame, previous_frame) in enumerate(zip(frames, previous_frames, strict=True)):
+        gt = _visible_instances(frame, size)[:max_objects]
+        corners = gt.bboxes / STRIDE
+        centres, clipped_sizes = _clipped_boxes(corners, size)
         cells = centres.long()
-        heatmap = draw_peaks(cells, extents, truth.labels, (num_classes, *size))
+        heatmap = draw_gaussians(cells, clipped_sizes, gt.labels, (num_classes, *size))
         heatmaps.append(heatmap)
-        masks.append((heatmap == 1) | ~_ignored_cells(frame, heatmap))
+        valid_masks.append((heatmap == 1) | ~_ignored_cells(frame, heatmap))
 
-        before = _visible(previous, size)
-        previous_heatmap, previous_centres = _noisy_heatmap(before.bboxes, size, noise)
+        previous_gt = _visible_instances(previous_frame, size)
+        previous_heatmap, previous_centres = _noisy_heatmap(previous_gt.bboxes, size, noise)
         previous_heatmaps.append(previous_heatmap)
-        now, then = (truth.instances_ids[:, None] == before.instances_ids).nonzero().unbind(1)
+
+        same_id = gt.instances_ids[:, None] == previous_gt.instances_ids
+        indices, previous_indices = same_id.nonzero().unbind(1)
         displacement = torch.zeros_like(centres)
-        displacement[now] = previous_centres[then] - cells[now]
+        displacement[indices] = previous_centres[previous_indices] - cells[indices]
         objects.append(
-            Objects(
-                images=torch.full_like(truth.labels, image),
+            ObjectTargets(
+                image_indices=torch.full_like(gt.labels, image),
                 cells=cells,
                 subcell_offset=centres - cells,
-                box_offset=(boxes[:, :2] + boxes[:, 2:]) / 2 - centres,
-                size=boxes[:, 2:] - boxes[:, :2],
+                box_offset=(corners[:, :2] + corners[:, 2:]) / 2 - centres,
+                size=corners[:, 2:] - corners[:, :2],
                 displacement=displacement,
-                was_seen=torch.isin(truth.instances_ids, before.instances_ids),
+                has_previous=same_id.any(1),
             )
         )
+    fields = zip(*objects, strict=True)
     return Targets(
         heatmap=torch.stack(heatmaps),
-        counted=torch.stack(masks),
+        valid=torch.stack(valid_masks),
         previous_heatmap=torch.stack(previous_heatmaps),
-        objects=Objects(*map(torch.cat, zip(*objects, strict=True))),
+        objects=ObjectTargets(*map(torch.cat, fields)),
     )
 
 
-def heatmap_of(boxes: Tensor, size: Size) -> Tensor:
-    """The previous heatmap [1, H, W] of tracked `boxes`."""
-    centres, extents = _clipped(boxes, _in_pixels(size))
-    visible = (extents > 0).all(1)
-    return _pixel_heatmap(centres[visible], extents[visible], size)
+def heatmap_of(corners: Tensor, size: Size) -> Tensor:
+    """The previous heatmap [1, h, w] in inference, of the tracks' `corners` [N, 4]."""
+    centres, box_sizes = _clipped_boxes(corners, _in_pixels(size))
+    is_visible = (box_sizes > 0).all(1)
+    return _previous_heatmap(centres[is_visible], box_sizes[is_visible], size)
 
 
-def draw_peaks(
-    centres: Tensor, extents: Tensor, channels: Tensor, shape: tuple[int, int, int], step: int = 1
-) -> Tensor:
-    """Gaussians at integer `centres` [N, 2], as wide as suits boxes of `extents` [N, 2].
+def _noisy_heatmap(corners: Tensor, size: Size, noise: Noise) -> tuple[Tensor, Tensor]:
+    """The previous heatmap in training, and the centres [N, 2] that displacements point to."""
+    centres, box_sizes = _clipped_boxes(corners, _in_pixels(size))
+    shifts = noise.jitter * box_sizes * torch.randn_like(box_sizes.expand(2, -1, -1))
+    jittered, false_positives = centres + shifts
+    is_shown = torch.rand_like(centres[:, 0]) >= noise.omitted
+    is_doubled = is_shown & (torch.rand_like(centres[:, 0]) < noise.doubled)
+    heatmap = _previous_heatmap(
+        torch.cat([jittered[is_shown], false_positives[is_doubled]]),
+        torch.cat([box_sizes[is_shown], box_sizes[is_doubled]]),
+        size,
+    )
+    return heatmap, torch.where(is_shown[:, None], centres, jittered) / STRIDE
 
-    The map, of `shape`, has a cell at each `step`-th position. Overlaps take the maximum.
-    """
-    heatmap = extents.new_zeros(shape)
-    if not len(centres):
-        return heatmap
-    width, height = extents.ceil().double().unbind(1)
-    radii = (0.49 * (width + height) ** 2 + 0.84 * width * height).sqrt() - 0.7 * (width + height)
-    radii = radii.floor().to(extents.dtype)[:, None, None]
-    reach = int(radii.max()) // step + 1
-    cells = centres[..., None] // step + torch.arange(-reach, reach + 1, device=centres.device)
-    distances = cells * step - centres[..., None]  # [N, 2, window]
-    limits = upload([[shape[2]], [shape[1]]], cells)
-    inside = (distances.abs() <= radii) & (cells >= 0) & (cells < limits)
-    along_x, along_y = (inside * (-18 * (distances / (2 * radii + 1)) ** 2).exp()).unbind(1)
-    x, y = (cells * inside).unbind(1)
-    index = (channels[:, None, None] * shape[1] + y[:, :, None]) * shape[2] + x[:, None]
-    peaks = along_y[:, :, None] * along_x[:, None]
-    return heatmap.view(-1).scatter_reduce(0, index.flatten(), peaks.flatten(), "amax").view(shape)
+
+def _previous_heatmap(centres: Tensor, box_sizes: Tensor, size: Size) -> Tensor:
+    """It has one channel for all classes, and is drawn in pixels and sampled at every cell."""
+    labels = centres.new_zeros(len(centres), dtype=torch.long)
+    return draw_gaussians(centres.floor().long(), box_sizes, labels, (1, *size), STRIDE)
 
 
 def _in_pixels(size: Size) -> Size:
     return size[0] * STRIDE, size[1] * STRIDE
 
 
-def _clipped(boxes: Tensor, size: Size) -> tuple[Tensor, Tensor]:
-    """The centres and extents of `boxes` clipped to a map of `size`, in the same unit."""
-    corners = boxes.unflatten(1, (2, 2)).clamp(min=0).minimum(upload(size[::-1], boxes))
-    return corners.mean(1), corners[:, 1] - corners[:, 0]
+def _clipped_boxes(corners: Tensor, size: Size) -> tuple[Tensor, Tensor]:
+    """The centres and sizes [N, 2] of `corners` [N, 4] clipped to `size`, all in one unit."""
+    limits = upload(size[::-1], corners)
+    points = corners.unflatten(1, (2, 2)).clamp(min=0).minimum(limits)
+    return points.mean(1), points[:, 1] - points[:, 0]
 
 
-def _visible(frame: DetDataSample, size: Size) -> InstanceData:
-    # Of a thinner sliver, the centre could round to the map's edge.
-    _, extents = _clipped(frame.gt_instances.bboxes, _in_pixels(size))
-    return frame.gt_instances[(extents > 0.01).all(1)]
+def _visible_instances(frame: DetDataSample, size: Size) -> InstanceData:
+    _, box_sizes = _clipped_boxes(frame.gt_instances.bboxes, _in_pixels(size))
+    # The centre of a thinner box could be rounded to just outside the map.
+    return frame.gt_instances[(box_sizes > 0.01).all(1)]
 
 
 def _ignored_cells(frame: DetDataSample, heatmap: Tensor) -> Tensor:
@@ -141,24 +143,6 @@ def _ignored_cells(frame: DetDataSample, heatmap: Tensor) -> Tensor:
         corners = (regions.bboxes / STRIDE).floor().long().tolist()
         for label, (left, top, right, bottom) in zip(regions.labels.tolist(), corners, strict=True):
             rows = slice(max(top, 0), max(bottom + 1, 0))
-            ignored[label, rows, max(left, 0) : max(right + 1, 0)] = True
+            columns = slice(max(left, 0), max(right + 1, 0))
+            ignored[label, rows, columns] = True
     return ignored
-
-
-def _pixel_heatmap(centres: Tensor, extents: Tensor, size: Size) -> Tensor:
-    channels = centres.new_zeros(len(centres), dtype=torch.long)
-    return draw_peaks(centres.floor().long(), extents, channels, (1, *size), step=STRIDE)
-
-
-def _noisy_heatmap(boxes: Tensor, size: Size, noise: Noise) -> tuple[Tensor, Tensor]:
-    """The heatmap, and for each box the centre, in cells, that its displacement points to."""
-    centres, extents = _clipped(boxes, _in_pixels(size))
-    first, second = centres + noise.jitter * extents * torch.randn_like(extents.expand(2, -1, -1))
-    shown = torch.rand_like(centres[:, 0]) >= noise.omitted
-    doubled = shown & (torch.rand_like(centres[:, 0]) < noise.doubled)
-    heatmap = _pixel_heatmap(
-        torch.cat([first[shown], second[doubled]]),
-        torch.cat([extents[shown], extents[doubled]]),
-        size,
-    )
-    return heatmap, torch.where(shown[:, None], centres, first) / STRIDE

@@ -1,4 +1,8 @@
-"""Giving each frame's detections the ids of the objects that they show."""
+"""Giving each frame's detections the ids of the objects that they show.
+
+A track is "active" if it was matched in the last frame, and "lost" if it was not. Here N counts
+the tracks and M the detections.
+"""
 
 from typing import NamedTuple
 
@@ -10,34 +14,44 @@ from mmengine.structures import InstanceData
 from dab_mm.errors import InputError
 from dab_mm.registry import MODELS
 from dab_mm.tracking import motion
-from dab_mm.tracking.association import best_pairs, centred, claimed, iou, resemblance
-from dab_mm.tracking.clips import ClipClock
+from dab_mm.tracking.association import (
+    greedy_match,
+    height_weighted_iou,
+    hungarian_match,
+    iou,
+    xyxy_to_cxcywh,
+)
+from dab_mm.tracking.clips import FrameCounter
 
 UNMATCHED = -1
-USUAL_FRAME_RATE = 30.0
-SLEEPER_PRIORITY = 0.7  # where a sleeping and an active track fit a detection alike
-LOW_SCORE_OVERLAP = 0.4
-APPEARANCE_MEMORY = 0.9
-APPEARANCE_STRICTNESS = 10.0
-FEWEST_WITNESSES = 3  # of the camera's motion
+DEFAULT_FRAME_RATE = 30.0
+LOST_TRACK_WEIGHT = 0.7  # below 1, so that an active track wins where both fit a detection alike
+LOW_SCORE_MATCH_THR = 0.4
+EMBEDDING_MOMENTUM = 0.9
+APPEARANCE_SHARPNESS = 10.0  # how fast a pair's weight falls with its cosine distance
+MIN_TRACKS_FOR_CAMERA_MOTION = 3
 
 
-class Detections(NamedTuple):
-    indices: np.ndarray  # in the sample's `pred_instances`
-    boxes: np.ndarray  # (cx, cy, w, h)
-    scores: np.ndarray
-    labels: np.ndarray
-    looks: np.ndarray  # unit vectors, of no channels where there is no appearance
-    earlier_boxes: np.ndarray | None  # where each was in the previous frame
+class DetectionTable(NamedTuple):
+    """A row for each usable detection of a frame."""
+
+    indices: np.ndarray  # [M]: in the sample's `pred_instances`
+    boxes: np.ndarray  # [M, 4]: (cx, cy, w, h)
+    scores: np.ndarray  # [M]
+    labels: np.ndarray  # [M]
+    embeddings: np.ndarray  # [M, D]: unit vectors; D is 0 without appearance
+    previous_boxes: np.ndarray | None  # [M, 4]: moved by their displacements
 
 
-class Tracks(NamedTuple):
-    ids: np.ndarray
-    labels: np.ndarray
-    last_boxes: np.ndarray
-    states: np.ndarray  # of the motion filters
-    looks: np.ndarray
-    frames_asleep: np.ndarray
+class TrackTable(NamedTuple):
+    """A row for each active or lost track."""
+
+    ids: np.ndarray  # [N]
+    labels: np.ndarray  # [N]
+    last_boxes: np.ndarray  # [N, 4]: of the last detection that was matched
+    states: np.ndarray  # [N, 5, 4]: of the Kalman filters
+    embeddings: np.ndarray  # [N, D]
+    frames_lost: np.ndarray  # [N]: 0 for an active track
 
 
 @MODELS.register_module()
@@ -47,18 +61,18 @@ class TransCenterTracker:
     It uses the detections' `displacements` and `embeddings` where they have them.
 
     Args:
-        score_thr: A detection of this score can continue or wake a track.
-        birth_thr: A detection of this score can start one.
+        score_thr: A detection of this score can continue an active track or recover a lost one.
+        birth_thr: A detection of this score can start a track.
         low_score_thr: With `with_low_scores`, one of this score can continue an active track.
-        match_thr: The overlap that continues a track.
-        wake_thr: The overlap that wakes a track.
-        sleep_frames: For so many frames a lost track can wake with its id.
-        with_low_scores: Give active tracks that are left over a second pass, on low scores.
-        with_motion: Expect tracks to keep moving, also while asleep, and to follow the camera.
-        with_appearance: Prefer the track that looks like the detection.
+        match_thr: The overlap that continues an active track.
+        wake_thr: The overlap that recovers a lost track.
+        sleep_frames: A lost track is kept for so many frames.
+        with_low_scores: Give unmatched active tracks a second pass, on low scores.
+        with_motion: Expect tracks to keep moving, also while lost, and to follow the camera.
+        with_appearance: Prefer the track whose embedding is like the detection's.
         with_displacement: Compare a track's last box with where a detection says that it was.
-        plain_iou: Measure overlap as IoU, rather than as `association.resemblance`.
-        public: Start and wake tracks only at the sample's `public_bboxes`.
+        plain_iou: Measure overlap as IoU, rather than as `association.height_weighted_iou`.
+        public: Start and recover tracks only at the sample's `public_bboxes`.
     """
 
     def __init__(
@@ -81,139 +95,176 @@ class TransCenterTracker:
         self.match_thr, self.wake_thr, self.sleep_frames = match_thr, wake_thr, sleep_frames
         self.with_motion, self.with_appearance = with_motion, with_appearance
         self.with_displacement, self.public = with_displacement, public
-        self.overlap = iou if plain_iou else resemblance
+        self.overlap = iou if plain_iou else height_weighted_iou
         self.reset()
 
     def require_score(self, score: float | None) -> None:
-        """Use no detection below this score, and any other to start a track. None is no change."""
+        """Set all three score thresholds to `score`, unless it is None."""
         if score is not None:
             self.score_thr = self.birth_thr = self.low_score_thr = score
 
     def reset(self) -> None:
         """Forget all tracks. A new `video_id`, or a `frame_id` that doesn't rise, does so too."""
-        self._clock = ClipClock()
+        self._frame_counter = FrameCounter()
 
     def track(self, data_sample: DetDataSample, **unused: object) -> InstanceData:
-        """The sample's detections that belong to a track, with their `instances_id`, from 1."""
-        found = self._read(data_sample.pred_instances)
-        if elapsed := self._clock.advance(data_sample):
-            self._wait(elapsed, data_sample.get("frame_rate") or USUAL_FRAME_RATE)
-        else:
-            self._last_id = 0
-            self._tracks = self._new_tracks(found, np.zeros(len(found.boxes), bool))
+        """The sample's detections that belong to a track, with their `instances_id`, from 1.
 
-        owners, admitted = self._associate(found, data_sample)
-        is_matched = owners != UNMATCHED
-        is_new = ~is_matched & admitted & (found.scores >= self.birth_thr)
-        self._continue(owners[is_matched], found, is_matched, elapsed)
-        if is_new.any():
-            owners[is_new] = len(self._tracks.ids) + np.arange(is_new.sum())
-            columns = zip(self._tracks, self._new_tracks(found, is_new), strict=True)
-            self._tracks = Tracks(*map(np.concatenate, columns))
-
-        reported = is_matched | is_new
+        Its `pred_instances` have corners `bboxes` [M, 4], `scores` [M] and `labels` [M], and may
+        have `embeddings` [M, D] and `displacements` [M, 2].
+        """
         pred = data_sample.pred_instances
-        indices, ids = (
-            torch.from_numpy(column).to(pred.bboxes.device)
-            for column in (found.indices[reported], self._tracks.ids[owners[reported]])
-        )
+        detections = self._usable_detections(pred)
+        elapsed_frames = self._frame_counter.advance(data_sample)
+        if elapsed_frames == 0:  # a new clip, which starts with no tracks
+            self._last_id = 0
+            self._tracks = self._new_tracks(detections, np.zeros(len(detections.boxes), bool))
+        else:
+            self._predict(elapsed_frames, data_sample.get("frame_rate") or DEFAULT_FRAME_RATE)
+
+        track_indices, may_start = self._associate(detections, data_sample)
+        is_matched = track_indices != UNMATCHED
+        self._update(track_indices[is_matched], detections, is_matched, elapsed_frames)
+
+        is_new = ~is_matched & may_start & (detections.scores >= self.birth_thr)
+        if is_new.any():
+            track_indices[is_new] = len(self._tracks.ids) + np.arange(is_new.sum())
+            columns = zip(self._tracks, self._new_tracks(detections, is_new), strict=True)
+            self._tracks = TrackTable(*map(np.concatenate, columns))
+
+        is_tracked = is_matched | is_new
+        ids = self._tracks.ids[track_indices[is_tracked]]
+        indices = torch.from_numpy(detections.indices[is_tracked]).to(pred.bboxes.device)
         return InstanceData(
             bboxes=pred.bboxes[indices],
             scores=pred.scores[indices],
             labels=pred.labels[indices],
-            instances_id=ids,
+            instances_id=torch.from_numpy(ids).to(pred.bboxes.device),
         )
 
-    def _read(self, pred: InstanceData) -> Detections:
-        boxes, scores = centred(_array(pred.bboxes)), _array(pred.scores)
-        usable = (scores >= min(self.score_thr, self.low_score_thr)) & (boxes[:, 2:] > 0).all(1)
-        indices = np.flatnonzero(usable & np.isfinite(boxes).all(1))
-        boxes, looks, earlier_boxes = boxes[indices], np.zeros((len(indices), 0)), None
+    def _usable_detections(self, pred: InstanceData) -> DetectionTable:
+        boxes, scores = xyxy_to_cxcywh(_to_numpy(pred.bboxes)), _to_numpy(pred.scores)
+        is_valid = np.isfinite(boxes).all(1) & (boxes[:, 2:] > 0).all(1)
+        indices = np.flatnonzero(is_valid & (scores >= min(self.score_thr, self.low_score_thr)))
+        boxes, scores, labels = boxes[indices], scores[indices], pred.labels.cpu().numpy()[indices]
+
+        embeddings = np.zeros((len(indices), 0))
         if self.with_appearance and hasattr(pred, "embeddings"):
-            looks = _unit(_array(pred.embeddings)[indices])
+            embeddings = _l2_normalised(_to_numpy(pred.embeddings)[indices])
+        previous_boxes = None
         if self.with_displacement and hasattr(pred, "displacements"):
-            earlier_boxes = boxes.copy()
-            earlier_boxes[:, :2] += _array(pred.displacements)[indices]
-        labels = pred.labels.cpu().numpy()[indices]
-        return Detections(indices, boxes, scores[indices], labels, looks, earlier_boxes)
+            previous_boxes = boxes.copy()
+            previous_boxes[:, :2] += _to_numpy(pred.displacements)[indices]
+        return DetectionTable(indices, boxes, scores, labels, embeddings, previous_boxes)
 
-    def _wait(self, frames: int, frame_rate: float) -> None:
+    def _predict(self, elapsed_frames: int, frame_rate: float) -> None:
+        """Drop the tracks that have been lost for too long, and move the rest to this frame."""
         tracks = self._tracks
-        alive = tracks.frames_asleep + frames - 1 <= self.sleep_frames
-        if not alive.all():
-            tracks = Tracks(*(column[alive] for column in tracks))
-        self._tracks = tracks._replace(states=motion.predict(tracks.states, frames / frame_rate))
+        is_kept = tracks.frames_lost + elapsed_frames - 1 <= self.sleep_frames
+        if not is_kept.all():
+            tracks = TrackTable(*(column[is_kept] for column in tracks))
+        states = motion.predict(tracks.states, elapsed_frames / frame_rate)
+        self._tracks = tracks._replace(states=states)
 
-    def _associate(self, found: Detections, sample: DetDataSample) -> tuple[np.ndarray, np.ndarray]:
-        """For each detection, the index of its track, and whether it may start one."""
-        overlaps, priorities = self._overlaps(found), self._priorities(found)
-        is_active = (self._tracks.frames_asleep == 0)[:, None]
-        owners, is_free = np.full(len(found.boxes), UNMATCHED), np.ones_like(is_active)
+    def _associate(
+        self, detections: DetectionTable, sample: DetDataSample
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each detection, the index of its track or `UNMATCHED`, and if it may start one."""
+        overlaps, weights = self._overlaps(detections), self._pair_weights(detections)
+        is_active = (self._tracks.frames_lost == 0)[:, None]
+        is_free = np.ones_like(is_active)
+        track_indices = np.full(len(detections.boxes), UNMATCHED)
 
-        def match(gains: np.ndarray, candidates: np.ndarray) -> None:
-            if (waiting := candidates & (owners == UNMATCHED)).any():
-                tracks, detections = best_pairs(gains * priorities * (is_free & waiting))
-                owners[detections], is_free[tracks] = tracks, False
+        def match(gains: np.ndarray, is_candidate: np.ndarray) -> None:
+            """One pass, on the tracks and the candidate detections that are still unmatched."""
+            is_candidate = is_candidate & (track_indices == UNMATCHED)
+            if is_candidate.any():
+                rows, columns = hungarian_match(gains * weights * (is_free & is_candidate))
+                track_indices[columns] = rows
+                is_free[rows] = False
 
-        admitted = is_strong = found.scores >= self.score_thr
+        is_confident = detections.scores >= self.score_thr
         gains = overlaps - np.where(is_active, self.match_thr, self.wake_thr)
-        # A sleeper that has kept moving is a fair rival of the active tracks.
-        rivals = self.with_motion and not self.public
-        match(gains if rivals else gains * is_active, is_strong)
-        match((overlaps - LOW_SCORE_OVERLAP) * is_active, ~is_strong)
-        if self.public:
-            admitted = claimed(found.boxes, is_strong & (owners == UNMATCHED), _public(sample))
-        if not rivals:
-            match(gains * ~is_active, admitted)
-        return owners, admitted
+        # Where motion has kept a lost track's box up to date, it competes with the active tracks.
+        lost_tracks_compete = self.with_motion and not self.public
+        match(gains if lost_tracks_compete else gains * is_active, is_confident)
+        match((overlaps - LOW_SCORE_MATCH_THR) * is_active, ~is_confident)
 
-    def _overlaps(self, found: Detections) -> np.ndarray:
+        may_start = is_confident
+        if self.public:
+            is_left_over = is_confident & (track_indices == UNMATCHED)
+            may_start = greedy_match(detections.boxes, is_left_over, _public_boxes(sample))
+        if not lost_tracks_compete:
+            match(gains * ~is_active, may_start)
+        return track_indices, may_start
+
+    def _overlaps(self, detections: DetectionTable) -> np.ndarray:
+        """How well each track's box fits each detection's, [N, M]."""
         tracks = self._tracks
-        expected = tracks.states[:, motion.VALUE] if self.with_motion else tracks.last_boxes
-        overlaps = self.overlap(expected, found.boxes)
-        if found.earlier_boxes is not None:
-            is_active = tracks.frames_asleep == 0
-            displaced = self.overlap(tracks.last_boxes[is_active], found.earlier_boxes)
-            both = (displaced + overlaps[is_active]) / 2
-            overlaps[is_active] = both if self.with_motion else displaced
+        expected_boxes = tracks.states[:, motion.VALUE] if self.with_motion else tracks.last_boxes
+        overlaps = self.overlap(expected_boxes, detections.boxes)
+        if detections.previous_boxes is not None:
+            is_active = tracks.frames_lost == 0
+            by_displacement = self.overlap(tracks.last_boxes[is_active], detections.previous_boxes)
+            if self.with_motion:
+                overlaps[is_active] = (by_displacement + overlaps[is_active]) / 2
+            else:
+                overlaps[is_active] = by_displacement
         return overlaps
 
-    def _priorities(self, found: Detections) -> np.ndarray:
+    def _pair_weights(self, detections: DetectionTable) -> np.ndarray:
+        """The factor [N, M] on each pair's gain. It is 0 for a pair of different classes."""
         tracks = self._tracks
-        same_class = tracks.labels[:, None] == found.labels
-        priorities = same_class * np.where(tracks.frames_asleep, SLEEPER_PRIORITY, 1.0)[:, None]
-        if found.looks.size:
-            priorities *= np.exp(APPEARANCE_STRICTNESS * (tracks.looks @ found.looks.T - 1))
-        return priorities
+        same_class = tracks.labels[:, None] == detections.labels
+        weights = same_class * np.where(tracks.frames_lost, LOST_TRACK_WEIGHT, 1.0)[:, None]
+        if detections.embeddings.size:
+            similarities = tracks.embeddings @ detections.embeddings.T
+            weights *= np.exp(APPEARANCE_SHARPNESS * (similarities - 1))
+        return weights
 
-    def _continue(
-        self, owners: np.ndarray, found: Detections, is_matched: np.ndarray, elapsed: int
+    def _update(
+        self,
+        matched: np.ndarray,
+        detections: DetectionTable,
+        is_matched: np.ndarray,
+        elapsed_frames: int,
     ) -> None:
-        tracks, boxes = self._tracks, found.boxes[is_matched]
-        surprises = (boxes - tracks.states[owners, motion.VALUE])[tracks.frames_asleep[owners] == 0]
-        corrected = motion.correct(tracks.states[owners], boxes)
-        if len(surprises) >= FEWEST_WITNESSES:  # what all share is the camera's motion
-            tracks.states[:, motion.VALUE, :2] += _median(surprises[:, :2])
-        tracks.states[owners], tracks.last_boxes[owners] = corrected, boxes
-        tracks.frames_asleep[:] += elapsed
-        tracks.frames_asleep[owners] = 0
-        if found.looks.size:
-            change = (1 - APPEARANCE_MEMORY) * found.looks[is_matched]
-            tracks.looks[owners] = _unit(APPEARANCE_MEMORY * tracks.looks[owners] + change)
+        """Give the tracks at the indices `matched` their detections. The others are lost."""
+        tracks, boxes = self._tracks, detections.boxes[is_matched]
+        was_active = tracks.frames_lost[matched] == 0
+        residuals = (boxes - tracks.states[matched, motion.VALUE])[was_active]
+        updated_states = motion.update(tracks.states[matched], boxes)
+        if len(residuals) >= MIN_TRACKS_FOR_CAMERA_MOTION:
+            # The shift that the matched tracks share is the camera's, and moves the lost ones too.
+            tracks.states[:, motion.VALUE, :2] += _median(residuals[:, :2])
+        tracks.states[matched] = updated_states
+        tracks.last_boxes[matched] = boxes
+        tracks.frames_lost[:] += elapsed_frames
+        tracks.frames_lost[matched] = 0
+        if detections.embeddings.size:
+            old_part = EMBEDDING_MOMENTUM * tracks.embeddings[matched]
+            new_part = (1 - EMBEDDING_MOMENTUM) * detections.embeddings[is_matched]
+            tracks.embeddings[matched] = _l2_normalised(old_part + new_part)
 
-    def _new_tracks(self, found: Detections, chosen: np.ndarray) -> Tracks:
-        boxes = found.boxes[chosen]
+    def _new_tracks(self, detections: DetectionTable, is_new: np.ndarray) -> TrackTable:
+        boxes = detections.boxes[is_new]
         ids = self._last_id + 1 + np.arange(len(boxes))
         self._last_id += len(boxes)
-        labels, looks = found.labels[chosen], found.looks[chosen]
-        return Tracks(ids, labels, boxes, motion.start(boxes), looks, np.zeros_like(ids))
+        return TrackTable(
+            ids=ids,
+            labels=detections.labels[is_new],
+            last_boxes=boxes,
+            states=motion.initiate(boxes),
+            embeddings=detections.embeddings[is_new],
+            frames_lost=np.zeros_like(ids),
+        )
 
 
-def _array(tensor: torch.Tensor) -> np.ndarray:
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().to("cpu", torch.float64).numpy()
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
+def _l2_normalised(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
 
 
@@ -223,7 +274,7 @@ def _median(rows: np.ndarray) -> np.ndarray:
     return (ordered[len(rows) // 2] + ordered[(len(rows) - 1) // 2]) / 2
 
 
-def _public(sample: DetDataSample) -> np.ndarray:
+def _public_boxes(sample: DetDataSample) -> np.ndarray:
     if (corners := sample.get("public_bboxes")) is None:
         raise InputError("the tracker is in public mode, but the frame has no public detections")
-    return centred(np.asarray(corners, np.float64).reshape(-1, 4))
+    return xyxy_to_cxcywh(np.asarray(corners, np.float64).reshape(-1, 4))

@@ -17,20 +17,27 @@ from dab_mm.layers.network import Network, init_transformer_weights
 from dab_mm.layers.tokens import as_maps, content_box, padding_mask
 from dab_mm.ops.transfer import upload
 from dab_mm.registry import MODELS, PartConfig, build_part
-from dab_mm.tracking.clips import ClipClock
+from dab_mm.tracking.clips import FrameCounter
 from dab_mm.tracking.head import Features
 from dab_mm.tracking.targets import STRIDE, Noise, heatmap_of, make_targets
 
+CURRENT, PREVIOUS = 0, 1  # the order of the frames in a pair
 
-class _Past(NamedTuple):
+
+class _PreviousFrame(NamedTuple):
+    """What prediction keeps of a frame for the next one."""
+
     memory: PyramidTokens
-    boxes: Tensor  # the tracks' corners, in the original frame's pixels
+    track_corners: Tensor  # [N, 4], in the original frame's pixels
 
 
 @MODELS.register_module()
 class TransCenter(Network, BaseMOTModel):
-    """Inputs are [B, T, 3, H, W]: to train on, the current and then the previous frame; to
-    predict on, the next frames of one video.
+    """Finds objects as the peaks of a heatmap, and predicts where each was in the previous frame.
+
+    Every token of the current frame becomes a detection query and a tracking query. One decoder
+    takes the first kind to the current frame, and another the second kind to the previous frame.
+    Their outputs are fused into two maps, from which the head predicts.
 
     Args:
         fusion: The config of both the detection and the tracking fusion.
@@ -61,25 +68,24 @@ class TransCenter(Network, BaseMOTModel):
             neck,
             positional_encoding,
             encoder,
-            "DeformableEncoder",
-            precision,
+            default_encoder="DeformableEncoder",
+            precision=precision,
             data_preprocessor=data_preprocessor,
             init_cfg=init_cfg,
         )
         self.train_cfg = {"max_objects": 300, "noise": {}, **(train_cfg or {})}
         self.test_cfg = {"max_per_img": 300, "score_thr": 0.1, **(test_cfg or {})}
-        width, levels = self.encoder.embed_dims, self.encoder.num_levels
+        embed_dims, num_levels = self.encoder.embed_dims, self.encoder.num_levels
         self.detection_queries = build_part(
-            detection_queries, type="QueryNetwork", embed_dims=width
+            detection_queries, type="QueryNetwork", embed_dims=embed_dims
         )
         self.tracking_queries = build_part(
-            tracking_queries, type="LinearQueryNetwork", embed_dims=width
+            tracking_queries, type="LinearQueryNetwork", embed_dims=embed_dims
         )
         self.decoder = build_part(decoder, type="DualDeformableDecoder")
-        self.detection_fusion, self.tracking_fusion = (
-            build_part(fusion, type="DeformableFusion", embed_dims=width, num_levels=levels)
-            for _ in range(2)
-        )
+        defaults = dict(type="DeformableFusion", embed_dims=embed_dims, num_levels=num_levels)
+        self.detection_fusion = build_part(fusion, **defaults)
+        self.tracking_fusion = build_part(fusion, **defaults)
         self.bbox_head = build_part(
             bbox_head, type="TransCenterHead", in_channels=self.detection_fusion.out_channels
         )
@@ -87,32 +93,28 @@ class TransCenter(Network, BaseMOTModel):
         init_transformer_weights(
             self.encoder, self.detection_queries, self.tracking_queries, self.decoder
         )
-        self._crowd_reported = False
-        self._clock = ClipClock()
-        self._past: _Past | None = None
+        self._has_warned = False
+        self._frame_counter = FrameCounter()
+        self._previous: _PreviousFrame | None = None
 
-    def _queries(self, memory: PyramidTokens) -> tuple[Tensor, Tensor]:
-        detection_queries = self.detection_queries(memory.content.detach())
-        return detection_queries, self.tracking_queries(detection_queries.detach())
-
-    def _dense_features(
-        self, pairs: Tensor, paddings: Sequence[Tensor | None], layers: slice
-    ) -> list[tuple[Tensor, Tensor]]:
-        """The detection map and the tracking map after each of the decoder's `layers`."""
-        memory = self.encode(pairs[:, 0], paddings[0])
-        with torch.no_grad():  # second, or autocast may cache weights that take no gradient
-            previous = self.encode(pairs[:, 1], paddings[1])
-        detection_queries, tracking_queries = self._queries(memory)
-        detect, track = self.decoder(memory, previous)
-        centres = memory.centres()
-        outputs = detect(detection_queries, centres), track(tracking_queries, centres)
-        return [
-            (
-                self.detection_fusion(as_maps(detected, memory.sizes)),
-                self.tracking_fusion(as_maps(tracked, memory.sizes)),
+    def loss(self, inputs: Tensor, data_samples: list[TrackDataSample]) -> dict[str, Tensor]:
+        """The head's losses for pairs of frames [B, 2, 3, H, W], the current frame first."""
+        frames = [pair[CURRENT] for pair in data_samples]
+        previous_frames = [pair[PREVIOUS] for pair in data_samples]
+        self._warn_of_dropped_objects(frames)
+        with self.autocast(inputs):
+            layer_maps = self._dense_maps(inputs, _paddings(inputs, data_samples), all_layers=True)
+            height, width = layer_maps[0][0].shape[2:]
+            targets = make_targets(
+                frames,
+                previous_frames,
+                size=(height, width),
+                num_classes=self.bbox_head.num_classes,
+                max_objects=self.train_cfg["max_objects"],
+                noise=Noise(**self.train_cfg["noise"]),
             )
-            for detected, tracked in list(zip(*outputs, strict=True))[layers]
-        ]
+            layer_features = [Features(*maps, targets.previous_heatmap) for maps in layer_maps]
+            return self.bbox_head.loss(layer_features, targets)
 
     def _forward(
         self,
@@ -121,98 +123,127 @@ class TransCenter(Network, BaseMOTModel):
         previous_heatmap: Tensor | None = None,
         padding: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """The last layer's outputs as whole maps, for pairs of frames.
+        """The last layer's outputs as whole maps, for pairs of frames [B, 2, 3, H, W].
 
         `previous_heatmap` [B, 1, H / 4, W / 4] is blank by default. `padding` [B, H, W] is both
         frames', and by default comes from the samples.
         """
         paddings = _paddings(inputs, data_samples) if padding is None else [padding, padding]
         with self.autocast(inputs):
-            ((detection, tracking),) = self._dense_features(inputs, paddings, slice(-1, None))
+            detection_map, tracking_map = self._dense_maps(inputs, paddings, all_layers=False)[0]
             if previous_heatmap is None:
-                previous_heatmap = torch.zeros_like(detection[:, :1])
-            return self.bbox_head(Features(detection, tracking, previous_heatmap))
+                previous_heatmap = torch.zeros_like(detection_map[:, :1])
+            return self.bbox_head(Features(detection_map, tracking_map, previous_heatmap))
 
-    def _report_crowd(self, count: int) -> None:
+    def queries(self, memory: PyramidTokens) -> tuple[Tensor, Tensor]:
+        """The detection queries and the tracking queries, [B, S, D] each."""
+        detection_queries = self.detection_queries(memory.content.detach())
+        tracking_queries = self.tracking_queries(detection_queries.detach())
+        return detection_queries, tracking_queries
+
+    def _dense_maps(
+        self, pairs: Tensor, paddings: Sequence[Tensor | None], all_layers: bool
+    ) -> list[tuple[Tensor, Tensor]]:
+        """The detection map and the tracking map after every decoder layer, or only the last."""
+        memory = self.encode(pairs[:, CURRENT], paddings[CURRENT])
+        # This one comes second, or autocast might cache copies of weights that take no gradient.
+        with torch.no_grad():
+            previous_memory = self.encode(pairs[:, PREVIOUS], paddings[PREVIOUS])
+
+        detection_queries, tracking_queries = self.queries(memory)
+        decode_detection, decode_tracking = self.decoder(memory, previous_memory)
+        reference_points = memory.centres()
+        detection_outputs = decode_detection(detection_queries, reference_points)
+        tracking_outputs = decode_tracking(tracking_queries, reference_points)
+
+        layer_outputs = list(zip(detection_outputs, tracking_outputs, strict=True))
+        layer_maps = []
+        for detection_tokens, tracking_tokens in layer_outputs[0 if all_layers else -1 :]:
+            detection_map = self.detection_fusion(as_maps(detection_tokens, memory.sizes))
+            tracking_map = self.tracking_fusion(as_maps(tracking_tokens, memory.sizes))
+            layer_maps.append((detection_map, tracking_map))
+        return layer_maps
+
+    def _warn_of_dropped_objects(self, frames: list[DetDataSample]) -> None:
+        count = max(len(frame.gt_instances) for frame in frames)
         limit = self.train_cfg["max_objects"]
-        if count > limit and not self._crowd_reported:
-            self._crowd_reported = True
+        if count > limit and not self._has_warned:
+            self._has_warned = True
             message = (
                 f"A frame has {count} objects, and only the first {limit} of any frame are "
                 "trained on. Raise model.train_cfg.max_objects to train on all."
             )
             print_log(message, "current", logging.WARNING)
 
-    def loss(self, inputs: Tensor, data_samples: list[TrackDataSample]) -> dict[str, Tensor]:
-        self._report_crowd(max(len(pair[0].gt_instances) for pair in data_samples))
-        with self.autocast(inputs):
-            maps = self._dense_features(inputs, _paddings(inputs, data_samples), slice(None))
-            targets = make_targets(
-                frames=[pair[0] for pair in data_samples],
-                previous_frames=[pair[1] for pair in data_samples],
-                size=(maps[0][0].shape[2], maps[0][0].shape[3]),
-                num_classes=self.bbox_head.num_classes,
-                max_objects=self.train_cfg["max_objects"],
-                noise=Noise(**self.train_cfg["noise"]),
-            )
-            layers = [Features(*layer, targets.previous_heatmap) for layer in maps]
-            return self.bbox_head.loss(layers, targets)
-
     @torch.no_grad()
     def predict(self, inputs: Tensor, data_samples: list[TrackDataSample]) -> list[TrackDataSample]:
-        """Set each frame's `pred_instances` and `pred_track_instances`, in its original pixels, and
-        the `heatmap` of its picture.
+        """Track through the next T frames of a video, `inputs` [B, T, 3, H, W].
+
+        Sets each frame's `pred_instances` and `pred_track_instances`, in its original pixels, and
+        the `heatmap` of its unpadded part.
         """
         for images, video in zip(inputs, data_samples, strict=True):
             for image, frame in zip(images, video.video_data_samples, strict=True):
-                self._track(image[None], frame)
+                self._track_frame(image[None], frame)
         return data_samples
 
-    def _track(self, image: Tensor, frame: DetDataSample) -> None:
+    def _track_frame(self, image: Tensor, frame: DetDataSample) -> None:
+        # These two take corners from the original frame's pixels to the input's.
         scale = upload([*frame.scale_factor] * 2, image)
         origin = upload([*content_box(frame)[:2]] * 2, image)
         with self.autocast(image):
             memory = self.encode(image, padding_mask(image, [frame]))
-            if not self._clock.advance(frame) or self._past is None:
-                self._past = _Past(memory, image.new_zeros(0, 4))
-            logits, peaks = self._peaks(
-                memory, self._past.memory, self._past.boxes * scale + origin
-            )
-        if not (logits.isfinite().all() & peaks.bboxes.isfinite().all()):
+            starts_clip = self._frame_counter.advance(frame) == 0
+            if starts_clip or self._previous is None:  # the frame is paired with itself
+                self._previous = _PreviousFrame(memory, image.new_zeros(0, 4))
+            previous_corners = self._previous.track_corners * scale + origin
+            logits, detections = self._detect(memory, self._previous.memory, previous_corners)
+        if not (logits.isfinite().all() & detections.bboxes.isfinite().all()):
             raise not_finite([frame])
-        peaks.bboxes = (peaks.bboxes - origin) / scale
-        peaks.displacements = peaks.displacements / scale[:2]
+
+        detections.bboxes = (detections.bboxes - origin) / scale
+        detections.displacements = detections.displacements / scale[:2]
         left, top, right, bottom = (edge // STRIDE for edge in content_box(frame))
         frame.heatmap = logits[:, top : bottom + 1, left : right + 1].amax(0).sigmoid()
-        frame.pred_instances = peaks
+        frame.pred_instances = detections
         frame.pred_track_instances = self.tracker.track(data_sample=frame)
-        self._past = _Past(memory, frame.pred_track_instances.bboxes.clone())
+        self._previous = _PreviousFrame(memory, frame.pred_track_instances.bboxes.clone())
 
-    def _peaks(
-        self, memory: PyramidTokens, previous: PyramidTokens, boxes: Tensor
+    def _detect(
+        self, memory: PyramidTokens, previous_memory: PyramidTokens, previous_corners: Tensor
     ) -> tuple[Tensor, InstanceData]:
-        """A frame's heatmap and peaks. Its tracking map is computed only where they need it."""
-        detection_queries, tracking_queries = self._queries(memory)
-        detect, track = self.decoder(memory, previous)
-        centres = memory.centres()
-        detected = detect(detection_queries, centres)[-1]
-        detection = self.detection_fusion(as_maps(detected, memory.sizes))
+        """One frame's heatmap logits [C, h, w], and the detections at their peaks.
 
-        def tracked(tokens: Tensor | slice) -> Tensor:
-            return track(tracking_queries[:, tokens], centres[:, tokens])[-1]
+        The result is that of `_dense_maps`, but the tracking map is computed only around the peaks.
+        """
+        detection_queries, tracking_queries = self.queries(memory)
+        decode_detection, decode_tracking = self.decoder(memory, previous_memory)
+        reference_points = memory.centres()
+        detection_tokens = decode_detection(detection_queries, reference_points)[-1]
+        detection_map = self.detection_fusion(as_maps(detection_tokens, memory.sizes))
+
+        def tracking_tokens(indices: Tensor | slice) -> Tensor:
+            return decode_tracking(tracking_queries[:, indices], reference_points[:, indices])[-1]
 
         (height, width), *coarser_sizes = memory.sizes
-        tracking = self.tracking_fusion.lazily(
+        coarser_tokens = tracking_tokens(slice(height * width, None))
+        tracking_map = self.tracking_fusion.lazily(
             size=(height, width),
-            finest=lambda cells: tracked(cells[:, 1] * width + cells[:, 0])[0],
-            coarser=as_maps(tracked(slice(height * width, None)), coarser_sizes),
+            finest=lambda cells: tracking_tokens(cells[:, 1] * width + cells[:, 0])[0],
+            coarser=as_maps(coarser_tokens, coarser_sizes),
         )
-        previous_heatmap = heatmap_of(boxes, tracking.size)[None]
-        logits = self.bbox_head.heatmap(detection)[0]
-        return logits, self.bbox_head.predict(
-            logits, detection, tracking, previous_heatmap, **self.test_cfg
+        previous_heatmap = heatmap_of(previous_corners, tracking_map.size)[None]
+        logits = self.bbox_head.heatmap(detection_map)[0]
+        detections = self.bbox_head.predict(
+            logits, detection_map, tracking_map, previous_heatmap, **self.test_cfg
         )
+        return logits, detections
 
 
 def _paddings(pairs: Tensor, samples: list[TrackDataSample] | None) -> list[Tensor | None]:
-    return [padding_mask(pairs[:, t], [pair[t] for pair in samples or ()]) for t in range(2)]
+    """The padding masks of the current and of the previous frames."""
+    paddings = []
+    for time in (CURRENT, PREVIOUS):
+        frames = [pair[time] for pair in samples or ()]
+        paddings.append(padding_mask(pairs[:, time], frames))
+    return paddings

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import cv2
@@ -38,37 +39,39 @@ def explain_detection(
     attention = model.decoder.layers[-1].cross_attn
     deformable = isinstance(attention, MultiScaleDeformableAttention)
     with (
-        _recorded(attention if deformable else attention.attend) as looked,
-        _recorded(model.positional_encoding) as coded,
-        _recorded(model.bbox_head) as headed,
+        _recorded(attention if deformable else attention.attend) as attention_call,
+        _recorded(model.positional_encoding) as encoding_call,
+        _recorded(model.bbox_head) as head_call,
     ):
         boxes = model(**batch, mode="tensor")[1][:, 0].cpu()
 
     # Boxes are shares of `img_shape`, and attention covers the input. Either may be padded.
     sample, input_size = batch["data_samples"][0], batch["inputs"].shape[:1:-1]
     width, height = content_box(sample)[2:]
-    box_zoom = torch.tensor([sample.img_shape[1] / width, sample.img_shape[0] / height] * 2)
-    input_zoom = torch.tensor([input_size[0] / width, input_size[1] / height])
+    box_scale = torch.tensor([sample.img_shape[1] / width, sample.img_shape[0] / height] * 2)
+    input_scale = torch.tensor([input_size[0] / width, input_size[1] / height])
 
-    boxes = boxes * box_zoom
+    boxes = boxes * box_scale
     size = torch.tensor([*image.shape[1::-1]] * 2)
-    misses = bbox_cxcywh_to_xyxy(boxes[-1]).clamp(0, 1) * size - torch.from_numpy(box)
-    query = int(misses.abs().sum(1).argmin())
+    corner_errors = bbox_cxcywh_to_xyxy(boxes[-1]).clamp(0, 1) * size - torch.from_numpy(box)
+    query = int(corner_errors.abs().sum(1).argmin())
 
     panel = mmcv.imrescale(image, (PANEL_SIDE, PANEL_SIDE), interpolation="area")
-    anchors = [references[0, 0, query].cpu() for references in headed["args"][1:]]
-    anchors = [anchor * box_zoom[: len(anchor)] for anchor in anchors]
+    anchors = [references[0, 0, query].cpu() for references in head_call.args[1:]]
+    anchors = [anchor * box_scale[: len(anchor)] for anchor in anchors]
     title = "anchor, layer by layer" if anchors else "box, layer by layer"
-    panels = {title: _steps(panel, [*anchors, *boxes[:, query]])}
+    panels = {title: _draw_anchors(panel, [*anchors, *boxes[:, query]])}
     if deformable:
         with model.autocast(batch["inputs"]):
-            points, weights = _sampled_points(attention, looked["kwargs"], query)
-        panels["sampled points"] = _points(panel, points * input_zoom, weights)
+            points, weights = _sampled_points(attention, attention_call.kwargs, query)
+        panels["sampled points"] = _draw_points(panel, points * input_scale, weights)
     else:
-        queries, keys, _, padding = looked["args"][:4]
-        for name, shares in _attention_terms(attention, queries, keys, padding, query).items():
-            heat = (shares / shares.max()).view(coded["args"][0].shape[1:]).cpu().numpy()
-            panels[name] = _glowing(panel, cv2.resize(heat, input_size)[:height, :width])
+        queries, keys, _, padding = attention_call.args[:4]
+        map_size = encoding_call.args[0].shape[1:]
+        for name, weights in _attention_terms(attention, queries, keys, padding, query).items():
+            heatmap = (weights / weights.max()).view(map_size).cpu().numpy()
+            heatmap = cv2.resize(heatmap, input_size)[:height, :width]
+            panels[name] = _overlay_heatmap(panel, heatmap)
     for title, picture in panels.items():
         draw_box(picture, box * panel.shape[0] / image.shape[0], WHITE)
         draw_tag(picture, title, 0, 0, WHITE)
@@ -78,24 +81,25 @@ def explain_detection(
 
 def explain_frame(image: np.ndarray, frame: DetDataSample) -> np.ndarray:
     """TransCenter's heatmap, and an arrow to each centre from where it was the frame before."""
-    picture = _glowing(image, frame.heatmap.cpu().numpy())
+    picture = _overlay_heatmap(image, frame.heatmap.cpu().numpy())
     peaks = frame.pred_instances[frame.pred_instances.scores >= ARROW_MIN_SCORE].numpy()
     centres = (peaks.bboxes[:, :2] + peaks.bboxes[:, 2:]) / 2
-    for then, now in zip(as_pixels(centres + peaks.displacements), as_pixels(centres), strict=True):
-        cv2.arrowedLine(picture, then, now, ARROW, line_width(picture) + 1, cv2.LINE_AA, 0, 0.3)
+    previous_centres = centres + peaks.displacements
+    for start, end in zip(as_pixels(previous_centres), as_pixels(centres), strict=True):
+        cv2.arrowedLine(picture, start, end, ARROW, line_width(picture) + 1, cv2.LINE_AA, 0, 0.3)
     return picture
 
 
 @contextmanager
-def _recorded(module: nn.Module) -> Iterator[dict[str, Any]]:
+def _recorded(module: nn.Module) -> Iterator[SimpleNamespace]:
     """The `args` and `kwargs` of this thread's last call of `module`."""
     thread = threading.get_ident()
-    call: dict[str, Any] = {}
+    call = SimpleNamespace()
 
     # Another thread may get here just as the hook is removed, and then passes no `kwargs`.
     def record(_: nn.Module, args: tuple, kwargs: dict | None = None) -> None:
         if threading.get_ident() == thread:
-            call.update(args=args, kwargs=kwargs)
+            call.args, call.kwargs = args, kwargs
 
     with _ADDING_HOOK:
         hook = module.register_forward_pre_hook(record, with_kwargs=True)
@@ -107,9 +111,9 @@ def _sampled_points(
     attention: MultiScaleDeformableAttention, inputs: dict[str, Any], query: int
 ) -> tuple[Tensor, Tensor]:
     """Where a query sampled, [N, 2], and each sample's weight."""
-    placed = inputs["query"] + inputs["query_pos"]
+    query_with_pos = inputs["query"] + inputs["query_pos"]
     sizes = as_sizes(inputs["spatial_shapes"])
-    located = attention.locate(placed, inputs["reference_points"], sizes)
+    located = attention.locate(query_with_pos, inputs["reference_points"], sizes)
     points, weights = (tensor[0, query].float().cpu() for tensor in located)
     return points.view(-1, 2), weights.flatten()
 
@@ -123,17 +127,17 @@ def _attention_terms(
     if isinstance(attention, ConditionalCrossAttention) and not attention.add_position:
         half = keys.shape[-1] // 2
         terms = {"content": slice(half), "position": slice(half, None), "combined": slice(None)}
-    shares = {}
+    weights = {}
     for name, channels in terms.items():
         scores = (queries[query] * keys)[..., channels].sum(-1) / keys.shape[-1] ** 0.5
         if padding is not None:
             scores[padding[0]] = -torch.inf
-        shares[name] = scores.softmax(0).mean(1)
-    return shares
+        weights[name] = scores.softmax(0).mean(1)
+    return weights
 
 
-def _steps(panel: np.ndarray, anchors: list[Tensor]) -> np.ndarray:
-    """From blue to red. An anchor may be a point."""
+def _draw_anchors(panel: np.ndarray, anchors: list[Tensor]) -> np.ndarray:
+    """Normalised boxes or points, coloured from blue to red in their order."""
     picture, size = panel // 2, np.array(panel.shape[1::-1])
     shades = np.linspace(30, 225, len(anchors)).astype(np.uint8)
     colours = cv2.applyColorMap(shades, cv2.COLORMAP_TURBO).reshape(-1, 3).tolist()
@@ -144,7 +148,7 @@ def _steps(panel: np.ndarray, anchors: list[Tensor]) -> np.ndarray:
     return picture
 
 
-def _points(panel: np.ndarray, points: Tensor, weights: Tensor) -> np.ndarray:
+def _draw_points(panel: np.ndarray, points: Tensor, weights: Tensor) -> np.ndarray:
     picture, radii = panel // 2, 1 + 5 * (weights / weights.max()).sqrt()
     centres = as_pixels(points.numpy() * panel.shape[1::-1])
     for centre, radius in zip(centres, radii.tolist(), strict=True):
@@ -152,7 +156,7 @@ def _points(panel: np.ndarray, points: Tensor, weights: Tensor) -> np.ndarray:
     return picture
 
 
-def _glowing(image: np.ndarray, heat: np.ndarray) -> np.ndarray:
+def _overlay_heatmap(image: np.ndarray, heatmap: np.ndarray) -> np.ndarray:
     """`image` under a map of values from 0 to 1."""
-    levels = cv2.resize((255 * heat).astype(np.uint8), image.shape[1::-1])
+    levels = cv2.resize((255 * heatmap).astype(np.uint8), image.shape[1::-1])
     return cv2.addWeighted(image, 0.4, cv2.applyColorMap(levels, cv2.COLORMAP_INFERNO), 0.8, 0)

@@ -15,7 +15,7 @@ from dab_mm.data.images import picture_name, read_image, write_image
 from dab_mm.detection.detector import TransformerDetector
 from dab_mm.outputs import Outputs
 from dab_mm.registry import HOOKS
-from dab_mm.tracking.clips import ClipClock
+from dab_mm.tracking.clips import FrameCounter
 from dab_mm.visualization.boxes import colour_of, draw_box, draw_detections
 from dab_mm.visualization.explanations import explain_detection, explain_frame
 from dab_mm.visualization.lettering import class_caption
@@ -110,7 +110,7 @@ class TrackVisualizationHook(Hook):
     ) -> None:
         self.draw, self.test_out_dir = draw, test_out_dir
         self.show, self.wait_time = show, wait_time
-        self._clock = ClipClock()
+        self._frame_counter = FrameCounter()
 
     def after_test_iter(
         self, runner: Runner, batch_idx: int, data_batch: dict, outputs: Sequence[TrackDataSample]
@@ -118,7 +118,7 @@ class TrackVisualizationHook(Hook):
         if not self.draw:
             return
         for frame in (frame for video in outputs for frame in video.video_data_samples):
-            if not self._clock.advance(frame):
+            if not self._frame_counter.advance(frame):
                 self._painter = TrackPainter(runner.test_dataloader.dataset.metainfo["classes"])
                 folder = Path(runner.log_dir, self.test_out_dir or "", str(frame.video_id))
                 self._outputs = Outputs(folder, Path(frame.img_path).parent)
