@@ -1,20 +1,19 @@
-"""Time dab-mm beside its peers on the CPU: models, operators, interfaces and scoring."""
+"""Time dab-mm beside its peers on the CPU: models, operators, interfaces and scoring.
+
+With ``--against CHECKOUT``, time it beside another version of itself instead.
+"""
 
 import argparse
 import re
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from harness import matrix_rate, print_table
 
 # isort: split
-import detectors
-import interfaces
-import operators
-import scoring
+import checkouts
 import torch
-import transcenter
+from contender import all_rows
 
 from dab_mm.ops.backends import HAS_BFLOAT16
 
@@ -23,6 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the rows whose name matches this pattern")
     parser.add_argument("--steps", type=int, help="timed steps for each row; default: its own")
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="another dab-mm's root")
     options = parser.parse_args()
 
     dtypes = [torch.float32, torch.bfloat16][: 1 + HAS_BFLOAT16]
@@ -30,15 +30,13 @@ def main() -> None:
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {rates}\n")
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        rows = chain(
-            detectors.rows(folder),
-            transcenter.rows(),
-            operators.rows(),
-            interfaces.rows(folder),
-            scoring.rows(folder),
-        )
+        rows = all_rows(folder)
         runnable = (row for row in rows if HAS_BFLOAT16 or "bfloat16" not in row.name)
-        print_table((row for row in runnable if re.search(options.only, row.name)), options.steps)
+        chosen = [row for row in runnable if re.search(options.only, row.name)]
+        if options.against:
+            checkouts.print_comparison(chosen, options.against, options.steps)
+        else:
+            print_table(chosen, options.steps)
 
 
 if __name__ == "__main__":
