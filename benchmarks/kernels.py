@@ -37,7 +37,9 @@ def onednn_product(
 ) -> Tensor:
     """On AMD processors, it is twice as fast as `torch.addmm`, which calls MKL."""
     activation = "relu" if relu else "none"
-    y = torch.ops.mkldnn._linear_pointwise(a.contiguous(), b.T.contiguous(), bias, activation, [], "")
+    y = torch.ops.mkldnn._linear_pointwise(
+        a.contiguous(), b.T.contiguous(), bias, activation, [], ""
+    )
     return y if addend is None else torch.add(y, addend, out=out)
 
 
@@ -56,7 +58,10 @@ REPLACEMENTS = {
     "Winograd": [(methods, "Winograd", methods.OneDNN)],
     "strided weight gradient": [(methods, "Strided", methods.OneDNN)],
     "attention": [(operators, "attend", unsupported)],
-    "gather": [(operators, "sum_samples", unsupported), (operators, "project_samples", unsupported)],
+    "gather": [
+        (operators, "sum_samples", unsupported),
+        (operators, "project_samples", unsupported),
+    ],
     "convolution in parts": [(operators, "project_samples", unsupported)],
     "dropout": [(operators, "dropout", unsupported)],
     "recycled memory": [(memory, "_MIN_BYTES", np.inf), (methods, "MIN_RECYCLED_BYTES", np.inf)],

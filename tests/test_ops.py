@@ -15,7 +15,7 @@ from dab_mm.ops.backends import Backend, choose_backend
 from dab_mm.ops.cpu import support, winograd
 from dab_mm.ops.cpu.convolution import fused_conv
 from dab_mm.ops.cpu.convolution_methods import MIN_RECYCLED_BYTES, Geometry
-from dab_mm.ops.cpu.dropout import survivors
+from dab_mm.ops.cpu.dropout import keep_mask
 from dab_mm.ops.cpu.products import product, supports_bfloat16
 from dab_mm.ops.linear import Linear, hidden_layer, linear
 
@@ -254,7 +254,7 @@ def test_attention_keeps_its_inputs_type():
 
 @pytest.mark.parametrize("share", [1e-9, 0.1, 0.5, 1 - 1e-9])
 def test_dropout_drops_its_share_of_each_column_independently(share):
-    kept = survivors(torch.zeros(0), 20_001, 4, dropout=share)
+    kept = keep_mask(torch.zeros(0), 20_001, 4, dropout=share)
     both = (kept[:, 0] & kept[:, 1]).float().mean()
     assert kept.float().mean(0).tolist() == pytest.approx([1 - share] * 4, abs=0.015)
     assert both == pytest.approx((1 - share) ** 2, abs=0.015)

@@ -12,6 +12,7 @@ from mmengine.model import BaseModel
 from dab_mm.checkpoints.checkpoint import misfit_error
 from dab_mm.checkpoints.reading import read_checkpoint
 from dab_mm.checkpoints.stored_config import inference_config
+from dab_mm.compat.openmp import keep_teams_whole
 from dab_mm.config_files import building_from, read_config
 from dab_mm.data.inference_pipeline import ensure_test_pipeline
 from dab_mm.errors import InputError
@@ -52,6 +53,7 @@ def load_model(
     if DefaultScope.get_current_instance() is None:  # MMDetection's pipelines need one
         DefaultScope.get_instance("dab_mm", scope_name="mmdet")
     with building_from(cfg):
+        keep_teams_whole()  # a stock model needs it too
         model = MODELS.build({**cfg.model, "_scope_": cfg.get("default_scope", "mmdet")})
     if faults := stored.load_into(model, cfg.model):
         raise misfit_error(stored.source, faults)

@@ -44,6 +44,8 @@ _MODULES = {
     Backend.TRITON: "dab_mm.ops.cuda.triton_operators",
     Backend.MMCV: "dab_mm.ops.cuda.mmcv_operators",
 }
+_failed_kernels: set[Any] = set()
+_reported: set[Backend] = set()  # those whose failure has been logged
 
 
 class KernelError(RuntimeError):
@@ -127,28 +129,24 @@ def launcher(backend: Backend) -> Callable[[Function], Function]:
     Only the kernel that failed is given up. The others carry on, since a checkpointed layer has to
     run in the backward pass as it did in the forward pass.
     """
-    failed = set()
 
     def decorate(launch: Function) -> Function:
         @wraps(launch)
         def guarded(kernel: Any, *args: Any, **kwargs: Any) -> None:
-            if kernel in failed:
+            if kernel in _failed_kernels:
                 raise KernelError(kernel)
             try:
                 launch(kernel, *args, **kwargs)
             except (MemoryError, torch.cuda.OutOfMemoryError):
                 raise
             except Exception as error:
-                failed.add(kernel)
+                _failed_kernels.add(kernel)
                 _report_failure(backend, error)
                 raise KernelError(kernel) from error
 
         return cast(Function, guarded)
 
     return decorate
-
-
-_reported: set[Backend] = set()
 
 
 def _report_failure(backend: Backend, error: Exception) -> None:

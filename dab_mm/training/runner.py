@@ -20,6 +20,7 @@ from dab_mm.checkpoints.checkpoint import Checkpoint
 from dab_mm.checkpoints.reading import read_checkpoint
 from dab_mm.checkpoints.sources import locate
 from dab_mm.compat import cpu_launch
+from dab_mm.compat.openmp import keep_teams_whole
 from dab_mm.config_files import building_from
 from dab_mm.data.config_parts import image_sizes, type_of
 from dab_mm.data.reading import reading_once
@@ -48,6 +49,10 @@ class Runner(runner.Runner):
     _randomness_cfg: dict[str, Any]
     _asked_to_resume: str | None = None
     _checkpoint: Checkpoint | None = None  # read, and not yet loaded
+
+    def build_model(self, model: Any) -> nn.Module:
+        keep_teams_whole()  # our own models do this themselves, but stock ones need it too
+        return super().build_model(model)
 
     @cached_property
     def work_folder(self) -> WorkFolder:

@@ -5,15 +5,17 @@ The backward pass computes the scores again. `query` is [B, heads, Q, K], `key` 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from numba import float32
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from dab_mm.ops.attention import attention_weights
+from dab_mm.ops.autograd import Gradients, Kernel
 from dab_mm.ops.cpu.blocks import LANES, MIN_LANES, NO_RELU, accumulate, gemm, multiply, pack
-from dab_mm.ops.cpu.dropout import survivors
+from dab_mm.ops.cpu.dropout import keep_mask
 from dab_mm.ops.cpu.jit import inlined, inlined_or_python, kernel
 from dab_mm.ops.cpu.kernels import launch, partition, scratch
 from dab_mm.ops.cpu.vectors import exp2, load, maximum, reduce_max, reduce_sum, store, zeros
@@ -48,8 +50,8 @@ def attend(
     # An empty `pair_bias` or `kept` tells the kernels that there is no such mask.
     key_bias = _mask_to_bias(key_padding, len(key), key)
     pair_bias = _mask_to_bias(attn_mask, 0 if attn_mask is None else query.shape[2], key)
-    kept = survivors(key, *query.shape[:3], key_bias.shape[1] if dropout else 0, dropout=dropout)
-    output = _Attention.apply(query, key, value, key_bias, pair_bias, kept.view(torch.uint8))
+    kept = keep_mask(key, *query.shape[:3], key_bias.shape[1] if dropout else 0, dropout=dropout)
+    output = _Attention()(query, key, value, key_bias, pair_bias, kept.view(torch.uint8))
     return output / (1 - dropout) if dropout else output
 
 
@@ -71,19 +73,25 @@ def _empty_heads(like: Tensor, channels: int) -> Tensor:
     return like.new_empty(batch, tokens, heads, channels).transpose(1, 2)
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
-        ctx.save_for_backward(*inputs)
+class _Attention(Kernel):
+    def plain(self, *inputs: Tensor) -> Tensor:
+        query, key, value, key_bias, pair_bias, kept = inputs
+        num_keys = key.shape[2]
+        bias = key_bias[:, None, None] + pair_bias if len(pair_bias) else key_bias[:, None, None]
+        weights = attention_weights(query, key, allowed=bias[..., :num_keys] == 0)
+        if kept.numel():
+            weights = weights * kept[..., :num_keys]
+        return weights @ value
+
+    def forward(self, *inputs: Tensor) -> Tensor:
         query, _, value, *_ = inputs
         output = _empty_heads(query, value.shape[3])
         launch(_forward, (*inputs, output), layout="A")
         return output
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors
+    def backward(
+        self, grad: Tensor, wanted: Sequence[bool], output: None, *inputs: Tensor
+    ) -> Gradients:
         grads = [_empty_heads(x, x.shape[3]) for x in inputs[:3]]
         launch(_backward, (*inputs, _with_contiguous_rows(grad), *grads), layout="A")
         return *grads, None, None, None

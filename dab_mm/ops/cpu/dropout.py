@@ -10,8 +10,8 @@ from dab_mm.ops.cpu.support import compute_dtype
 _LEVELS = 2**16  # a probability is rounded to so many
 
 
-def survivors(like: Tensor, *shape: int, dropout: float) -> Tensor:
-    """A random mask, four elements to a number from PyTorch's generator."""
+def keep_mask(like: Tensor, *shape: int, dropout: float) -> Tensor:
+    """A mask of `shape` that is False with probability `dropout`. One draw serves four elements."""
     count = math.prod(shape)
     numbers = like.new_empty(math.ceil(count / 4), dtype=torch.int64).random_(-(2**63), None)
     highest = max(1, round((1 - dropout) * _LEVELS)) - 1 - _LEVELS // 2
@@ -21,5 +21,5 @@ def survivors(like: Tensor, *shape: int, dropout: float) -> Tensor:
 def dropout(x: Tensor, probability: float) -> Tensor:
     if not 0 < probability < 1 or not compute_dtype(x):
         return NotImplemented
-    kept = survivors(x, *x.shape, dropout=probability)
+    kept = keep_mask(x, *x.shape, dropout=probability)
     return (x * kept.view(torch.uint8)).div_(1 - probability)

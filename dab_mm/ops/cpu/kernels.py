@@ -13,11 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dab_mm.ops.backends import Backend, launcher
 from dab_mm.ops.cpu.jit import inlined, kernel
 from dab_mm.ops.cpu.threads import run_in_parallel
 from dab_mm.ops.cpu.vectors import CACHE_LINE, load, store
 
 
+@launcher(Backend.NUMBA)
 def launch(
     function: Callable, tensors: tuple[Tensor, ...], *settings: Any, layout: str = "C"
 ) -> None:

@@ -6,14 +6,11 @@ cost more than the arithmetic that fills it.
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import count
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 _MIN_BYTES = 2**21  # The C allocator recycles smaller blocks itself.
 _MAX_IDLE_REQUESTS = 2000  # A block is released after going unused for a few training steps.
@@ -88,29 +85,3 @@ def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.dtype == dtype and x.is_contiguous():
         return x
     return empty(x, *x.shape, dtype=dtype).copy_(x)
-
-
-def zeros(like: Tensor) -> Tensor:
-    """Zeros in float32, of the shape of `like`."""
-    return empty(like, *like.shape, dtype=torch.float32).zero_()
-
-
-def recomputed(function: Callable) -> Callable:
-    """A form of `function` that keeps only its inputs for the backward pass."""
-    return partial(checkpoint, function, use_reentrant=False)
-
-
-def in_parts(function: Callable, tensors: Sequence[Tensor], parts: int, axis: int) -> Tensor:
-    """`function` of `tensors`, whose entries along `axis` it treats each alone. No autograd."""
-    whole, start = None, 0
-    for arguments in zip(*(tensor.chunk(parts, axis) for tensor in tensors), strict=True):
-        part = function(*arguments)
-        if parts == 1:
-            return part
-        if whole is None:
-            shape = (*part.shape[:axis], tensors[0].shape[axis], *part.shape[axis + 1 :])
-            whole = empty(part, *shape)
-        whole.narrow(axis, start, part.shape[axis]).copy_(part)
-        start += part.shape[axis]
-    assert whole is not None
-    return whole
