@@ -1,4 +1,4 @@
-"""The kernels are invisible: to autograd, hooks and counters, and when they are absent or broken."""
+"""The kernels are invisible to autograd, hooks and counters, and may be absent or broken."""
 
 import os
 import shutil
@@ -227,6 +227,7 @@ HOOKS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backwar
         ("ResNet", "layer1.1.conv1"),
         ("ResNet", "layer1.0"),
         ("heatmap branch", "hidden"),
+        ("heatmap branch", "output"),
         ("deformable attention", "value_proj"),
         ("deformable layer", "ffn.layers.1"),
         ("fusion block", "norm"),

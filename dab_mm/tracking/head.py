@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from dab_mm.layers.cells import LazyMap, convolve_patches, patches
 from dab_mm.ops.convolution import conv_relu
-from dab_mm.ops.linear import linear
 from dab_mm.ops.transfer import upload
 from dab_mm.registry import MODELS
 from dab_mm.tracking.targets import STRIDE, ObjectTargets, Targets
@@ -64,16 +63,14 @@ class Branch(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """From a map [B, D, h, w] to [B, out, h, w], or from patches [N, 9, D] to [N, out]."""
         if x.dim() == 4:
-            hidden = conv_relu(x, self.hidden).permute(0, 2, 3, 1)
-            return self._project(hidden).permute(0, 3, 1, 2)
+            return self._project(conv_relu(x, self.hidden))
         hidden = convolve_patches(x, self.hidden).relu()
-        return self._project(hidden)
+        return self._project(hidden[:, :, None, None]).flatten(1)
 
     def _project(self, hidden: Tensor) -> Tensor:
         # In bfloat16, the cells at the top of a peak would tie, and each would be a detection.
         with torch.autocast(hidden.device.type, enabled=False):
-            weight = self.output.weight.flatten(1)
-            y = linear(hidden.to(weight.dtype), weight, self.output.bias)
+            y = self.output(hidden.to(self.output.weight.dtype))
         return y.relu() if self.non_negative else y
 
 

@@ -15,6 +15,7 @@ from dab_mm.ops.gather import Sizes, level_table
 from dab_mm.ops.linear import linear
 
 _SAMPLES_AT_ONCE = 2**21  # 8 MB: they stay in the cache between the gather and the product
+_GatherArguments = tuple[Tensor, Tensor, Tensor, Tensor, bool]
 
 
 def project_samples(
@@ -61,7 +62,7 @@ class _ConvInParts(Kernel):
 
     def _parts(
         self, value: Tensor, points: Tensor, mask: Tensor, matrix: Tensor
-    ) -> Iterator[tuple[int, slice, tuple]]:
+    ) -> Iterator[tuple[int, slice, _GatherArguments]]:
         """Each part's image, its outputs in that image, and the arguments of its gather."""
         batch, outputs = mask.shape[:2]
         step = max(1, _SAMPLES_AT_ONCE // matrix.shape[1])
