@@ -222,3 +222,14 @@ def test_a_folder_of_results(tmp_path):
     with pytest.raises(InputError, match=r"may be a\.txt or a_2\.txt"):
         score_files(tmp_path / "data", tmp_path)
     assert score_files(tmp_path / "data", tmp_path / "a_2.txt")["MOTA"] == 100
+
+
+def test_results_of_the_other_kind_or_in_the_truths_place_get_a_message(tmp_path):
+    truth, found, tracked = tmp_path / "truth.json", tmp_path / "found", tmp_path / "tracked"
+    for path in (truth, found / "detections.json", tracked / "walk.txt"):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(coco()))
+    with pytest.raises(InputError, match="tracked: has no detections"):
+        score_files(truth, tracked)
+    with pytest.raises(InputError, match=r"found: holds results\. Give the ground truth first"):
+        score_files(found, truth)

@@ -256,6 +256,14 @@ def test_a_data_sets_bad_images_are_all_named_at_once(tmp_path):
     assert "good.jpg" not in str(refusal.value)
 
 
+def test_missing_and_damaged_images_are_named_together(tmp_path):
+    (tmp_path / "bad.png").write_text("no picture")
+    with pytest.raises(
+        InputError, match=r"(?s)don't exist: \S+gone\.png.*bad\.png: not a readable"
+    ):
+        require_images([(str(tmp_path / name), None) for name in ("gone.png", "bad.png")], "labels")
+
+
 def test_the_check_is_repeated_only_after_a_change(logged, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(image_check, "_MIN_BYTES_TO_CACHE", 0)

@@ -17,6 +17,7 @@ from dab_mm.cli import main
 from dab_mm.data.coco_dataset import CocoDataset
 from dab_mm.data.shapes import write_shapes
 from dab_mm.evaluation.coco_metric import CocoMetric
+from dab_mm.training.loop import ResumableLoop
 from dab_mm.training.runner import Runner
 
 FORK = multiprocessing.get_context("fork")
@@ -133,6 +134,23 @@ def test_the_best_stays_if_the_resumed_run_does_worse(shapes, known_scores, tmp_
     monkeypatch.setitem(SCORES, 6, 0.5)
     main([*command, "--resume"])
     assert (tmp_path / "best.pth").read_bytes() == best
+
+
+def test_ctrl_c_after_a_validation_keeps_its_score(shapes, known_scores, tmp_path, capsys):
+    def interrupt(loop, batch):
+        if loop.iter == 6:
+            raise KeyboardInterrupt
+        run_iter(loop, batch)
+
+    run_iter = ResumableLoop.run_iter
+    settings = "train_cfg.val_interval=3", "train_cfg.max_iters=9"
+    command = fine_tuning(DETECTOR, shapes, tmp_path, *settings)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(ResumableLoop, "run_iter", interrupt)
+        main(command)
+    assert "repeat the command with --resume" in capsys.readouterr().out
+    main([*command, "--resume"])
+    assert saved(tmp_path / "best.pth")["meta"]["dab_mm"]["best"][0] == 6
 
 
 def test_resuming_reads_no_earlier_batch(shapes, tmp_path, monkeypatch):

@@ -46,7 +46,8 @@ def inference_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _ask_for_config(checkpoint: Checkpoint, reason: str) -> InputError:
     is_whole_model = any("bbox_head." in name for name in checkpoint.weights)
-    hint = ". Give a config, such as dab_detr_r50" if is_whole_model else ""
+    example = "the one in its work folder" if checkpoint.config else "dab_detr_r50"
+    hint = f". Give a config, such as {example}" if is_whole_model else ""
     return InputError(f"{checkpoint.source}: {reason}{hint}")
 
 

@@ -39,6 +39,10 @@ def score_files(
             raise InputError(f"{path}: no such file or folder")
     is_coco = ".json" in (truth.suffix.lower(), results.suffix.lower())
     if is_coco or ((results / DETECTIONS_FILE).exists() and not _sequence_files(truth)):
+        if (truth / DETECTIONS_FILE).exists() and not (results / DETECTIONS_FILE).exists():
+            raise InputError(f"{truth}: holds results. Give the ground truth first")
+        if results.is_dir() and not (results / DETECTIONS_FILE).exists():
+            raise InputError(f"{results}: has no {DETECTIONS_FILE} to score against {truth}")
         if truth.is_dir():
             splits = find_splits(truth)
             truth = (splits.get("val") or splits.get("test") or splits["train"]).annotations

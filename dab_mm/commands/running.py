@@ -37,7 +37,12 @@ def train(config: Config, options: Options, resume: str | None = None) -> Runner
             runner.check_inputs()
             if _ends_with_a_test(runner):
                 _read_test_data(runner)
-        runner.train()
+        try:
+            runner.train()
+        except KeyboardInterrupt:
+            if runner.work_folder.has_own_checkpoint():
+                runner.logger.warning("Interrupted. To go on, repeat the command with --resume")
+            raise
     return runner
 
 
@@ -101,7 +106,8 @@ def conclude(runner: Runner) -> str | None:
         plot = folder.outputs.free_stem(Path(PLOT).stem, ".png") + ".png"
         with folder.writing(plot) as draft:
             plot_training(history(runner, "losses"), history(runner, "scores"), score_name, draft)
-        lines.append(f"Its loss and {score_name} are plotted in {folder.path / plot}")
+        curves = f"loss and {score_name} are" if history(runner, "scores") else "loss is"
+        lines.append(f"Its {curves} plotted in {folder.path / plot}")
     if type_of(runner.cfg.model).startswith("dab_mm."):
         command = "track {} VIDEO" if is_tracker else "detect {} IMAGES"
         command = command.format(shlex.quote(str(model)))

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from dab_mm import __version__
 from dab_mm.data.images import decode_image
 from dab_mm.data.reading import log_once
-from dab_mm.errors import InputError, some_of
+from dab_mm.errors import InputError, collecting_errors, some_of
 
 LabelledImage = tuple[str, tuple[int, int] | None]  # a path, and the width and height of its labels
 
@@ -29,7 +29,9 @@ def require_images(images: Iterable[LabelledImage], source: object) -> None:
     """
     images = list(dict.fromkeys(images))
     if missing := [path for path, _ in images if not Path(path).is_file()]:
-        raise InputError(f"{source} lists images that don't exist: {some_of(missing)}")
+        with collecting_errors() as check:
+            check(lambda: _refuse_missing(missing, source))
+            check(lambda: _decode_all([x for x in images if Path(x[0]).is_file()], source))
     record = _record_of(images)
     cut_short = _recall(record)
     if cut_short is None:
@@ -38,6 +40,10 @@ def require_images(images: Iterable[LabelledImage], source: object) -> None:
     if cut_short:
         names = ", ".join(images[index][0] for index in cut_short)
         log_once(f"{source} lists images that are cut short, but usable: {names}", WARNING)
+
+
+def _refuse_missing(paths: list[str], source: object) -> None:
+    raise InputError(f"{source} lists images that don't exist: {some_of(paths)}")
 
 
 def _decode_all(images: list[LabelledImage], source: object) -> list[int]:

@@ -124,7 +124,7 @@ def read_frames(path: Path) -> Iterator[tuple[int, np.ndarray]]:
             require_aspect_ratio((width, frame.height), path)
             yield number, _oriented(frame.to_ndarray(width=width, format="bgr24"), matrix)
         if faults := decoder.faults():
-            raise InputError(f"{path}: not a readable video in full: {'; '.join(faults)}")
+            raise InputError(f"{path}: the video is damaged: {'; '.join(faults)}")
 
 
 def _display_matrix(frame: Any) -> np.ndarray:

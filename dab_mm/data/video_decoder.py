@@ -70,7 +70,7 @@ class VideoDecoder:
         if self._lost:
             faults.append(f"frame {some_of(self._lost)} can't be decoded")
         elif self._is_damaged:
-            faults.append("some frames are damaged")
+            faults.append("some frames have errors")
         if self._read_error:
             faults.append(f"reading failed after frame {self._num_frames}: {self._read_error}")
         elif self._is_cut_short():

@@ -35,6 +35,7 @@ LATEST = "auto"
 _FOR_THE_LOG_FILE = re.compile(
     r"\s*-+\nSystem environment:|Config:\n|Hooks will be executed|paramwise_options --"
     r'|\S+ is skipped since its requires_grad=False|"(FileClient|HardDiskBackend)"'
+    r"|Distributed training is not used"
     r"|The dataset metainfo from the resumed"  # we compare the classes ourselves
 )
 _PRETRAINED_RESNET = ("dab_mm.ResNet", "Pretrained")

@@ -63,6 +63,10 @@ class WorkFolder:
         # An absolute path, as mmengine writes it, is of wherever the folder was then.
         return self.checkpoint_dir / named.name if named.is_absolute() else self.path / named
 
+    def has_own_checkpoint(self) -> bool:
+        """Whether the latest checkpoint is this run's, and not an earlier run's."""
+        return (self.continues or self._has_begun) and self.latest_checkpoint() is not None
+
     def point_to(self, checkpoint: str | Path) -> None:
         with self.writing(POINTER) as draft:
             draft.write_text(self.name_of(checkpoint))
