@@ -48,23 +48,23 @@ def explain_detection(
     # Boxes are shares of `img_shape`, and attention covers the input. Either may be padded.
     sample, input_size = batch["data_samples"][0], batch["inputs"].shape[:1:-1]
     width, height = content_box(sample)[2:]
-    box_scale = torch.tensor([sample.img_shape[1] / width, sample.img_shape[0] / height] * 2)
-    input_scale = torch.tensor([input_size[0] / width, input_size[1] / height])
+    box_to_image = torch.tensor([sample.img_shape[1] / width, sample.img_shape[0] / height] * 2)
+    input_to_image = torch.tensor([input_size[0] / width, input_size[1] / height])
 
-    boxes = boxes * box_scale
+    boxes = boxes * box_to_image
     size = torch.tensor([*image.shape[1::-1]] * 2)
     corner_errors = bbox_cxcywh_to_xyxy(boxes[-1]).clamp(0, 1) * size - torch.from_numpy(box)
     query = int(corner_errors.abs().sum(1).argmin())
 
     panel = mmcv.imrescale(image, (PANEL_SIDE, PANEL_SIDE), interpolation="area")
     anchors = [references[0, 0, query].cpu() for references in head_call.args[1:]]
-    anchors = [anchor * box_scale[: len(anchor)] for anchor in anchors]
+    anchors = [anchor * box_to_image[: len(anchor)] for anchor in anchors]
     title = "anchor, layer by layer" if anchors else "box, layer by layer"
     panels = {title: _draw_anchors(panel, [*anchors, *boxes[:, query]])}
     if deformable:
         with model.autocast(batch["inputs"]):
             points, weights = _sampled_points(attention, attention_call.kwargs, query)
-        panels["sampled points"] = _draw_points(panel, points * input_scale, weights)
+        panels["sampled points"] = _draw_points(panel, points * input_to_image, weights)
     else:
         queries, keys, _, padding = attention_call.args[:4]
         map_size = encoding_call.args[0].shape[1:]
