@@ -146,8 +146,10 @@ def _forward(arrays: tuple, normalised: bool, thread: int, num_threads: int) -> 
         for sample in range(samples_per_query):
             x = _neighbours(query_points[2 * sample], widths[sample], normalised)
             y = _neighbours(query_points[2 * sample + 1], heights[sample], normalised)
-            _store_four(cells, sample, _corner_cells(first_cells[sample], widths[sample], y, x))
-            _store_four(cell_weights, sample, _corner_weights(query_weights[sample], y, x))
+            corner_cells = _corner_cells(first_cells[sample], widths[sample], y, x)
+            corner_weights = _corner_weights(query_weights[sample], y, x)
+            _store_four(cells, sample, corner_cells)
+            _store_four(cell_weights, sample, corner_weights)
 
         image_offset = query // num_queries * num_cells * cell_stride
         for group in range(groups):
