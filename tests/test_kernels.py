@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from dab_mm.compat import openmp
+from dab_mm.ops import backends
 from dab_mm.ops.cpu import (
     attention_kernel,
     blocks,
@@ -237,20 +238,24 @@ def test_without_numbas_compiler_the_import_fails(monkeypatch):
         execute(jit.__file__)
 
 
-def test_a_numba_that_gives_no_address_raises_an_error(monkeypatch, use_threads):
-    monkeypatch.setattr("numba.core.codegen.JITCodeLibrary.get_pointer_to_function", lambda *_: 0)
+@pytest.mark.parametrize(
+    "name, broken, message",
+    [
+        ("numba.core.codegen.JITCodeLibrary.get_pointer_to_function", lambda *_: 0, "as expected"),
+        ("dab_mm.ops.cpu.threads._run_on_openmp", lambda *_: 2, "wrong result"),
+    ],
+    ids=["no address", "no work done"],
+)
+def test_a_changed_numba_raises_an_error(monkeypatch, use_threads, name, broken, message):
+    monkeypatch.setattr(name, broken)
+    monkeypatch.setattr(backends, "_failed_kernels", set())
+    monkeypatch.setattr(backends, "_reported", set())
     threads._compile.cache_clear()
-    use_threads(2)
-    with pytest.raises(RuntimeError, match="Numba"):
-        check_products()
-
-
-def test_threads_that_skip_their_work_raise_an_error(monkeypatch, use_threads):
-    monkeypatch.setattr(threads, "_run_on_openmp", lambda start, address, count, arguments: count)
     kernels._check_numba.cache_clear()
     use_threads(2)
-    with pytest.raises(RuntimeError, match="wrong result"):
+    with pytest.raises(backends.KernelError) as raised:
         check_products()
+    assert message in str(raised.value.__cause__)
 
 
 @pytest.fixture

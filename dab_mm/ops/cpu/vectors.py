@@ -106,7 +106,8 @@ def transpose_16x16(
             index = builder.insert_value(corner, builder.add(top, top.type(row)), 0)
             return _pointer(context, builder, array_type, array, index, 16)
 
-        rows = [builder.load(row_pointer(source, *values[:2], row), align=4) for row in range(16)]
+        sources = [row_pointer(source, values[0], values[1], row) for row in range(16)]
+        rows = [builder.load(pointer, align=4) for pointer in sources]
         # Interleaving row i with row i + 8, four times over, transposes the block.
         interleaved = [lane // 2 + lane % 2 * 16 for lane in range(32)]
         for _ in range(4):
@@ -115,7 +116,7 @@ def transpose_16x16(
                 rows.append(_shuffle(builder, upper, lower, interleaved[:16]))
                 rows.append(_shuffle(builder, upper, lower, interleaved[16:]))
         for row in range(16):
-            builder.store(rows[row], row_pointer(target, *values[2:], row), align=4)
+            builder.store(rows[row], row_pointer(target, values[2], values[3], row), align=4)
 
     return types.void(source, _ROW_AND_COLUMN, target, _ROW_AND_COLUMN), codegen
 
