@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness import Steps, in_own_process
+from harness import OURS, Steps, in_own_process
 
 # isort: split
 import detectors
@@ -21,6 +21,7 @@ import pytest
 import torch
 import transcenter
 from detectors import DAB, DEFORMABLE, INFERENCE, TRAINING, Case
+from operators import rows as operator_rows
 from torch import Tensor
 
 from dab_mm.ops.cpu import convolution_methods as methods
@@ -65,7 +66,6 @@ REPLACEMENTS = {
     "convolution in parts": [(operators, "project_samples", unsupported)],
     "dropout": [(operators, "dropout", unsupported)],
     "recycled memory": [(memory, "_MIN_BYTES", np.inf), (methods, "MIN_RECYCLED_BYTES", np.inf)],
-    "layers in parts": [(operators, "map_queries", unsupported)],
     "ReLU fusion": [(operators, "hidden_layer", unsupported)],
     "batch-norm folding": [(resnet, "_can_fold", lambda module: False)],
 }
@@ -76,12 +76,11 @@ DETECTORS = {
     Case(DAB, *INFERENCE): DENSE,
     Case(DAB, False, 1, (240, 320)): DENSE,
     Case(DAB, *TRAINING): [*DENSE, "strided weight gradient"],
-    Case(DAB, *TRAINING, bfloat16=True): ["strided weight gradient"],
     Case("Conditional DETR", *TRAINING, dropout=True): ["dropout", "ReLU fusion"],
-    Case(DEFORMABLE, *INFERENCE): ["gather", "layers in parts", "ReLU fusion"],
+    Case(DEFORMABLE, *INFERENCE): ["gather", "ReLU fusion"],
     Case(DEFORMABLE, *INFERENCE, bfloat16=True): ["bfloat16 product", "ReLU fusion"],
 }
-TRACKER = ["convolution in parts", "recycled memory", "layers in parts"]
+TRACKER = ["convolution in parts", "recycled memory"]
 
 
 def rows(folder: Path) -> dict[str, tuple[Callable[[], Steps], list[str]]]:
@@ -91,6 +90,10 @@ def rows(folder: Path) -> dict[str, tuple[Callable[[], Steps], list[str]]]:
         for case, kernels in DETECTORS.items()
     }
     found["TransCenter frame, 640x1088"] = partial(transcenter.our_frames, 50, "fp32"), TRACKER
+    found["TransCenter training, 1 x 320x512"] = transcenter.our_training, TRACKER
+    for row in operator_rows():
+        if "convolution" in row.name:
+            found[row.name] = row.contenders[OURS], ["convolution in parts"]
     return found
 
 

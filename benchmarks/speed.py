@@ -18,6 +18,12 @@ from contender import all_rows
 from dab_mm.ops.backends import HAS_BFLOAT16
 
 
+def print_machine() -> None:
+    dtypes = [torch.float32, torch.bfloat16][: 1 + HAS_BFLOAT16]
+    rates = ", ".join(f"{matrix_rate(dtype) / 1e9:.0f} GFLOP/s in {dtype}" for dtype in dtypes)
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {rates}\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the rows whose name matches this pattern")
@@ -25,9 +31,6 @@ def main() -> None:
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="another dab-mm's root")
     options = parser.parse_args()
 
-    dtypes = [torch.float32, torch.bfloat16][: 1 + HAS_BFLOAT16]
-    rates = ", ".join(f"{matrix_rate(dtype) / 1e9:.0f} GFLOP/s in {dtype}" for dtype in dtypes)
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {rates}\n")
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
         rows = all_rows(folder)
@@ -36,6 +39,7 @@ def main() -> None:
         if options.against:
             checkouts.print_comparison(chosen, options.against, options.steps)
         else:
+            print_machine()
             print_table(chosen, options.steps)
 
 

@@ -42,6 +42,10 @@ def test_variants(settings):
     assert_same_as_unfolded(narrow(**settings))
 
 
+def test_large_batch_that_is_run_in_parts():
+    assert_same_as_unfolded(narrow(18), size=(3, 3, 400, 600))
+
+
 def test_dc5_is_torchvisions():
     expected = torchvision.models.resnet50(replace_stride_with_dilation=[False, False, True]).eval()
     model = ResNet(50, dc5=True)

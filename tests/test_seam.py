@@ -38,7 +38,6 @@ def launched(monkeypatch):
 
     monkeypatch.setattr("dab_mm.ops.cpu.support.USE_OWN_PRODUCT", True)
     monkeypatch.setattr("dab_mm.ops.cpu.linear._SMALLEST_PRODUCT", 0)
-    monkeypatch.setattr("dab_mm.ops.cpu.recycling._NUMBERS_AT_ONCE", 500)
     names, run = [], kernels.run_in_parallel
 
     def noted(kernel, *arguments):
@@ -260,15 +259,6 @@ def test_a_layer_of_the_users_is_called():
     model, _, x = DENSE["MLP"]()
     model.layers[0] = Doubled(32, 64)
     assert_close(model(x), model.layers[1](model.layers[0](x).relu()))
-
-
-@torch.no_grad()
-def test_a_layer_that_is_run_in_parts(launched):
-    _, run, x = deformable_layer()
-    with plain_pytorch():
-        expected = run(x)
-    assert_close(run(x), expected, atol=1e-4, rtol=1e-4)
-    assert launched.count("gather_kernel") == 3
 
 
 def test_turning_onednn_off_turns_the_kernels_off(launched):

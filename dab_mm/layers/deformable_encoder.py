@@ -1,6 +1,5 @@
 """Deformable DETR's encoder, and its layer, from which TransCenter's decoders are made too."""
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +8,6 @@ from dab_mm.layers.deformable_attention import MultiScaleDeformableAttention
 from dab_mm.layers.encoder import build_norm
 from dab_mm.layers.tokens import PyramidTokens
 from dab_mm.ops.gather import Sizes
-from dab_mm.ops.memory import map_queries
 from dab_mm.registry import MODELS, PartConfig, build_part
 
 
@@ -42,12 +40,6 @@ class DeformableLayer(nn.Module):
         `values` are from `attention.project`. `position` is [B, Q, D], and `reference`
         [B, Q, levels, 2 or 4].
         """
-        update = partial(self._update, values, sizes)
-        return map_queries(content, (position, reference), update, self)
-
-    def _update(
-        self, values: Tensor, sizes: Sizes, content: Tensor, position: Tensor, reference: Tensor
-    ) -> Tensor:
         content = self.attention.read(values, sizes, content, position, reference)
         content = self.norms[0](content)
         return self.norms[1](self.ffn(content))

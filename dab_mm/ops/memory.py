@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from dab_mm.ops.backends import operator
@@ -14,18 +14,6 @@ from dab_mm.ops.backends import operator
 def float_zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
     """Zeros of `shape` in float32, on the device of `like`."""
     return like.new_zeros(shape, dtype=torch.float32)
-
-
-@operator
-def map_queries(
-    queries: Tensor, others: Sequence[Tensor], function: Callable[..., Tensor], layer: nn.Module
-) -> Tensor:
-    """`function` of `queries` [B, Q, D] and of `others`, each [B, Q, ...].
-
-    `function` runs the modules of `layer`, and must treat each query alone: a back end may give it
-    some of them at a time.
-    """
-    return function(queries, *others)
 
 
 def recomputed(function: Callable) -> Callable:

@@ -9,7 +9,7 @@ from dab_mm.ops.cpu.convolution import conv_relu
 from dab_mm.ops.cpu.deformable import project_samples
 from dab_mm.ops.cpu.dropout import dropout
 from dab_mm.ops.cpu.linear import hidden_layer, linear
-from dab_mm.ops.cpu.recycling import float_zeros, map_queries, upsample
+from dab_mm.ops.cpu.recycling import float_zeros, upsample
 from dab_mm.ops.cpu.resnet import resnet_features
 from dab_mm.ops.gather_autograd import sum_samples_on
 
@@ -20,7 +20,6 @@ __all__ = [
     "float_zeros",
     "hidden_layer",
     "linear",
-    "map_queries",
     "project_samples",
     "resnet_features",
     "sum_samples",

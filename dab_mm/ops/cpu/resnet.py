@@ -11,6 +11,9 @@ from dab_mm.ops.cpu.convolution import can_fuse, fused_conv
 from dab_mm.ops.cpu.convolution_methods import Geometry
 from dab_mm.ops.cpu.support import can_bypass, compute_dtype
 
+# More at once would be no faster, and would only take more memory.
+_PIXELS_AT_ONCE = 500_000
+
 
 def resnet_features(images: Tensor, resnet: ResNet) -> tuple[Tensor, ...]:
     dtype = compute_dtype(images)
@@ -20,6 +23,14 @@ def resnet_features(images: Tensor, resnet: ResNet) -> tuple[Tensor, ...]:
     x = images.to(dtype).contiguous(memory_format=torch.channels_last)
     if resnet.deep_stem or resnet.with_cp or resnet.plugins or not all(map(_can_fold, parts)):
         return ResNet.forward(resnet, x)
+    images_at_once = max(1, _PIXELS_AT_ONCE // x[0, 0].numel())
+    if torch.is_grad_enabled() or images_at_once >= len(x):
+        return _folded_features(x, resnet)
+    features = [_folded_features(some, resnet) for some in x.split(images_at_once)]
+    return tuple(torch.cat(level) for level in zip(*features, strict=True))
+
+
+def _folded_features(x: Tensor, resnet: ResNet) -> tuple[Tensor, ...]:
     x = resnet.maxpool(_folded_conv(x, resnet.conv1, resnet.norm1))
     outputs = []
     for index, name in enumerate(resnet.res_layers):
