@@ -15,7 +15,7 @@ from mmcv.ops import multi_scale_deform_attn as mmcv_attention
 from torch.testing import assert_close
 from torchvision.ops import deform_conv2d
 
-from dab_mm.ops.backends import Backend, available_backends, choose_backend
+from dab_mm.ops.backends import Backend, _chosen, choose_backend
 from dab_mm.ops.cpu import deformable
 from dab_mm.ops.deformable import modulated_deform_conv2d, multi_scale_deformable_attn
 
@@ -198,9 +198,9 @@ def fake_operators(monkeypatch):
     monkeypatch.setitem(sys.modules, "mmcv._ext", compiled)
     monkeypatch.setattr(mmcv_attention, "ext_module", compiled)
     monkeypatch.setattr(mmcv_conv, "ext_module", compiled)
-    available_backends.cache_clear()
+    _chosen.cache_clear()
     yield calls
-    available_backends.cache_clear()
+    _chosen.cache_clear()
 
 
 @pytest.mark.parametrize("batch", [1, 6, 67, 96])

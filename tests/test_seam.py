@@ -277,6 +277,11 @@ def test_other_processors_use_the_librarys_product(name, launched, monkeypatch):
     assert set(launched) <= {"gather_kernel"}
 
 
+def forget_backends():
+    backends._load.cache_clear()
+    backends._chosen.cache_clear()
+
+
 @pytest.fixture
 def warnings(monkeypatch):
     """The messages about failed kernels. The failures are forgotten afterwards."""
@@ -285,7 +290,7 @@ def warnings(monkeypatch):
     monkeypatch.setattr(backends, "_reported", set())
     monkeypatch.setattr(backends, "print_log", lambda message, *_: messages.append(message))
     yield lambda: [message for message in messages if "Plain PyTorch runs" in message]
-    backends._load.cache_clear()
+    forget_backends()
 
 
 @pytest.mark.parametrize("name", ["DAB-DETR", "deformable convolution", "deformable attention"])
@@ -310,7 +315,7 @@ def test_a_kernel_that_cant_be_compiled_is_named_once(name, broken, warnings, mo
 
 def test_kernels_that_cant_be_imported_are_named_once(warnings, launched, monkeypatch):
     monkeypatch.setitem(sys.modules, "dab_mm.ops.cpu.operators", None)
-    backends._load.cache_clear()
+    forget_backends()
     gradients(*detector())
     assert len(warnings()) == 1 and not launched
 

@@ -6,6 +6,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as all_modules
 
 _SINCE_2_4 = hasattr(torch, "get_autocast_dtype")
+_ORDINARY_TYPES = (Tensor, nn.Parameter)
 
 
 def cpu_autocast_dtype() -> torch.dtype | None:
@@ -37,9 +38,14 @@ def is_intercepted() -> bool:
     )
 
 
-def is_ordinary(tensor: Tensor) -> bool:
-    """Whether its numbers lie in memory: it is no subclass, and no batch of gradients."""
-    return type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
+def is_ordinary_on_cpu(tensor: Tensor) -> bool:
+    """A subclass, such as a quantised weight, may give operators a meaning of its own."""
+    return type(tensor) in _ORDINARY_TYPES and tensor.is_cpu
+
+
+def is_batch_of_gradients(grad: Tensor) -> bool:
+    """As with `is_grads_batched`, whose tensors have no storage of their own."""
+    return not torch._C._has_storage(grad)
 
 
 def is_hooked(module: nn.Module) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dab_mm.compat.torch_modes import is_intercepted, is_ordinary
+from dab_mm.compat.torch_modes import is_batch_of_gradients, is_intercepted
 from dab_mm.ops.backends import KernelError
 
 Gradients = Sequence[Tensor | None]
@@ -50,7 +50,7 @@ class _Function(torch.autograd.Function):
         output, *tensors = ctx.saved_tensors
         wanted = ctx.needs_input_grad[1:]
         is_recorded = torch.is_grad_enabled()
-        if not is_recorded and not is_intercepted() and is_ordinary(grad):
+        if not (is_recorded or is_intercepted() or is_batch_of_gradients(grad)):
             with suppress(KernelError):
                 return None, *ctx.kernel.backward(grad, wanted, output, *tensors)
         return None, *_plain_gradients(ctx.kernel, grad, wanted, tensors, is_recorded)

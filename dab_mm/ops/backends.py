@@ -20,7 +20,7 @@ from mmengine.logging import print_log
 from torch import Tensor
 
 from dab_mm.compat.mmcv_ext import has_cuda_operators
-from dab_mm.compat.torch_modes import is_intercepted, is_ordinary
+from dab_mm.compat.torch_modes import is_intercepted, is_ordinary_on_cpu
 from dab_mm.errors import InputError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -72,17 +72,16 @@ def operator(plain: Function) -> Function:
 
 def choose_backend(*tensors: Tensor) -> Backend:
     """The back end for the first tensor's device and type."""
-    if not tensors or not all(tensor.numel() for tensor in tensors):
+    if not tensors or not all(map(Tensor.numel, tensors)):
         return Backend.PYTORCH
     first = tensors[0]
     if first.is_cuda:
-        return _chosen("cuda", first.dtype)
-    if torch.backends.mkldnn.enabled and all(x.is_cpu and is_ordinary(x) for x in tensors):
-        return _chosen("cpu", first.dtype)
+        return _chosen("cuda", first.dtype, os.environ.get(CHOICE))
+    if torch.backends.mkldnn.enabled and all(map(is_ordinary_on_cpu, tensors)):
+        return _chosen("cpu", first.dtype, os.environ.get(CHOICE))
     return Backend.PYTORCH
 
 
-@cache
 def available_backends(device: str, dtype: torch.dtype = torch.float32) -> list[Backend]:
     """The default first. Triton comes last because it has yet to pass its tests on a real GPU."""
     single = dtype != torch.float64
@@ -96,9 +95,9 @@ def available_backends(device: str, dtype: torch.dtype = torch.float32) -> list[
     return [backend for backend, is_usable in usable.items() if is_usable]
 
 
-def _chosen(device: str, dtype: torch.dtype = torch.float32) -> Backend:
+@cache
+def _chosen(device: str, dtype: torch.dtype, name: str | None) -> Backend:
     available = available_backends(device, dtype)
-    name = os.environ.get(CHOICE)
     backend = _named(name) if name else available[0]
     if backend not in available:
         backend = available[0]
@@ -171,9 +170,11 @@ def _log_once(message: str) -> None:
 def describe_backends() -> str:
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "none is present"
     cpu = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    on_cpu = _chosen("cpu", torch.float32, os.environ.get(CHOICE))
+    on_gpu = _chosen("cuda", torch.float32, os.environ.get(CHOICE))
     return (
-        f"Deformable operators on the CPU ({cpu}): {_chosen('cpu').value}\n"
-        f"Deformable operators on a GPU ({gpu}): {_chosen('cuda').value}"
+        f"Deformable operators on the CPU ({cpu}): {on_cpu.value}\n"
+        f"Deformable operators on a GPU ({gpu}): {on_gpu.value}"
     )
 
 

@@ -50,7 +50,10 @@ def attend(
     # An empty `pair_bias` or `kept` tells the kernels that there is no such mask.
     key_bias = _mask_to_bias(key_padding, len(key), key)
     pair_bias = _mask_to_bias(attn_mask, 0 if attn_mask is None else query.shape[2], key)
-    kept = keep_mask(key, *query.shape[:3], key_bias.shape[1] if dropout else 0, dropout=dropout)
+    if dropout:
+        kept = keep_mask(key, *query.shape[:3], key_bias.shape[1], dropout=dropout)
+    else:
+        kept = key.new_empty(*query.shape[:3], 0, dtype=torch.bool)
     output = _Attention()(query, key, value, key_bias, pair_bias, kept.view(torch.uint8))
     return output / (1 - dropout) if dropout else output
 

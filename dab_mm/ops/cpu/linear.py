@@ -19,7 +19,7 @@ _SMALLEST_PRODUCT = 2**22
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
-    if not support.USE_OWN_PRODUCT or x.numel() * len(weight) < _SMALLEST_PRODUCT:
+    if not support.USE_OWN_PRODUCT or x.numel() * weight.shape[0] < _SMALLEST_PRODUCT:
         return NotImplemented
     dtype = compute_dtype(x)
     if dtype == torch.float32:
@@ -73,7 +73,7 @@ class _Linear(Kernel):
         for_x, for_weight, for_bias = wanted
         if self.relu:
             grad = relu_gradient(grad, output)
-        grad = grad.reshape(-1, len(weight))
+        grad = grad.reshape(-1, weight.shape[0])
         return (
             product(grad, weight).view(x.shape).detach() if for_x else None,
             product(grad.T, x.reshape(len(grad), -1)) if for_weight else None,

@@ -41,7 +41,7 @@ def product(
         y = y if addend is None else y.add_(addend)
         y = y.relu_() if relu else y
         return y if out is None else out.copy_(y)
-    y = empty(a, len(a), b.shape[1]) if out is None else out
+    y = empty(a, a.shape[0], b.shape[1]) if out is None else out
     bias = _NO_BIAS if bias is None else bias.contiguous()
     addend = _NO_ADDEND if addend is None else addend.contiguous()
     launch(_product, (a, b, bias, addend, y), relu, layout="A")

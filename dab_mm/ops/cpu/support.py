@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from dab_mm.compat.torch_modes import cpu_autocast_dtype, is_hooked, is_ordinary
+from dab_mm.compat.torch_modes import cpu_autocast_dtype, is_hooked, is_ordinary_on_cpu
 from dab_mm.ops.backends import HAS_BFLOAT16
 
 _DTYPES = (torch.float32, torch.bfloat16) if HAS_BFLOAT16 else (torch.float32,)
@@ -33,4 +33,4 @@ def can_bypass(module: object, *classes: type[nn.Module]) -> bool:
     """Whether `module` is exactly one of `classes`, and nobody would miss the call to it."""
     if not isinstance(module, nn.Module) or type(module) not in classes or is_hooked(module):
         return False
-    return all(x is None or is_ordinary(x) for x in module._parameters.values())
+    return all(x is None or is_ordinary_on_cpu(x) for x in module._parameters.values())
