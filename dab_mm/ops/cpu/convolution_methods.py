@@ -59,7 +59,8 @@ class OneDNN:
 
     def output(self, bias: Tensor, relu: bool, shortcut: Tensor | None, overwrite: bool) -> Tensor:
         """With `overwrite`, it may take the place of `shortcut`."""
-        x, weight = self.x, self.weight.contiguous(memory_format=torch.channels_last)
+        x = self.x
+        weight = as_map(converted(pixels(self.weight), self.weight.dtype))  # channels last
         operands = x, weight, bias, *self.geometry
         shape = torch.Size([len(x), len(weight), *self.geometry.output_size(x, weight)])
         if shortcut is not None:

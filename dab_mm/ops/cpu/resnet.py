@@ -7,8 +7,10 @@ from mmdet.models.backbones.resnet import BasicBlock, Bottleneck, ResLayer, ResN
 from torch import Tensor, nn
 
 from dab_mm.compat.torch_modes import is_hooked
+from dab_mm.ops.autograd import needs_grad
 from dab_mm.ops.cpu.convolution import can_fuse, fused_conv
 from dab_mm.ops.cpu.convolution_methods import Geometry
+from dab_mm.ops.cpu.memory import converted, empty
 from dab_mm.ops.cpu.support import can_bypass, compute_dtype
 
 # More at once would be no faster, and would only take more memory.
@@ -70,6 +72,12 @@ def _folded_conv(
     Folding at each call costs about 1% at COCO's sizes, and leaves no copy that could go stale.
     """
     scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    weight = (conv.weight * scale[:, None, None, None]).to(x.dtype)
+    weight = _scaled(conv.weight, scale[:, None, None, None], x.dtype)
     bias = (norm.bias - norm.running_mean * scale).to(x.dtype)
     return fused_conv(x, weight, bias, Geometry.of(conv), relu, shortcut)
+
+
+def _scaled(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    if needs_grad(weight, scale):
+        return (weight * scale).to(dtype)
+    return converted(torch.mul(weight, scale, out=empty(weight, *weight.shape)), dtype)
