@@ -218,6 +218,14 @@ def test_cuda_attention_goes_to_mmcv(fake_operators, batch):
     assert_close(output.as_subclass(torch.Tensor), expected, equal_nan=True)
 
 
+def test_mmcvs_operators_refuse_a_second_derivative(fake_operators):
+    value, *where = attention_inputs()
+    value = value.as_subclass(OnFakeGpu).requires_grad_()
+    output = multi_scale_deformable_attn(value, *where)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(output.sum(), value, create_graph=True)
+
+
 def test_cuda_conv_goes_to_mmcv(fake_operators):
     input, *rest = conv_inputs()
     scattered = input.contiguous(memory_format=torch.channels_last).as_subclass(OnFakeGpu)

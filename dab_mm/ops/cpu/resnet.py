@@ -7,10 +7,8 @@ from mmdet.models.backbones.resnet import BasicBlock, Bottleneck, ResLayer, ResN
 from torch import Tensor, nn
 
 from dab_mm.compat.torch_modes import is_hooked
-from dab_mm.ops.autograd import needs_grad
 from dab_mm.ops.cpu.convolution import can_fuse, fused_conv
 from dab_mm.ops.cpu.convolution_methods import Geometry
-from dab_mm.ops.cpu.memory import converted, empty
 from dab_mm.ops.cpu.support import can_bypass, compute_dtype
 
 # More at once would be no faster, and would only take more memory.
@@ -69,15 +67,18 @@ def _folded_conv(
 ) -> Tensor:
     """``relu(norm(conv(x)) + shortcut)``. It may overwrite `shortcut`.
 
-    Folding at each call costs about 1% at COCO's sizes, and leaves no copy that could go stale.
+    Folding at each call leaves no copy of the weights that could go stale.
     """
+    weight, geometry = conv.weight, Geometry.of(conv)
     scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    weight = _scaled(conv.weight, scale[:, None, None, None], x.dtype)
-    bias = (norm.bias - norm.running_mean * scale).to(x.dtype)
-    return fused_conv(x, weight, bias, Geometry.of(conv), relu, shortcut)
+    bias = torch.addcmul(norm.bias, norm.running_mean, scale, value=-1).to(x.dtype)
+    is_small = x.numel() // x.shape[1] < weight.numel() // weight.shape[0]
+    if torch.is_grad_enabled() or x.dtype != weight.dtype or not is_small:
+        weight = weight * scale.view(-1, 1, 1, 1)
+        return fused_conv(x, weight.to(x.dtype), bias, geometry, relu, shortcut)
 
-
-def _scaled(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    if needs_grad(weight, scale):
-        return (weight * scale).to(dtype)
-    return converted(torch.mul(weight, scale, out=empty(weight, *weight.shape)), dtype)
+    # A small map has fewer outputs to scale than the convolution has weights.
+    y = fused_conv(x, weight, torch.zeros_like(bias), geometry, relu=False)
+    torch.addcmul(bias.view(-1, 1, 1), y, scale.view(-1, 1, 1), out=y)
+    y = y if shortcut is None else y.add_(shortcut)
+    return y.relu_() if relu else y
