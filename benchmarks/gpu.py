@@ -21,6 +21,7 @@ from torch import Tensor
 from dab_mm.apis.export import graph_of
 from dab_mm.compat.mmcv_ext import has_cuda_operators
 from dab_mm.config_files import read_config
+from dab_mm.layers import MultiScaleDeformableAttention
 from dab_mm.ops.backends import CHOICE, Backend, available_backends
 
 ON_GPU = torch.cuda.device_count() > 0
@@ -78,7 +79,8 @@ def check_network(name: str, backends: list[Backend]) -> list[str]:
     inputs = graph.example(2, 96, 128)
     expected, lines = list(graph(**inputs).values()), []
     graph, inputs = graph.to(DEVICE), {key: x.to(DEVICE) for key, x in inputs.items()}
-    for backend in backends if hasattr(graph.model, "level_embed") else [Backend.PYTORCH]:
+    is_deformable = any(isinstance(x, MultiScaleDeformableAttention) for x in graph.modules())
+    for backend in backends if is_deformable else [Backend.PYTORCH]:
         _use(backend)
         if ON_GPU:
             graph(**inputs)  # the libraries may wait while they start
