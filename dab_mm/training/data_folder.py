@@ -116,11 +116,12 @@ def classes_of(cfg: Config, stage: str, known: tuple[str, ...] | None) -> tuple[
         return tuple(classes)
     if dataset.type in _CLIP_DATASETS:
         return DATASETS.build({**dataset, "pipeline": []}).metainfo["classes"]
-    return CocoFile(annotation_file(dataset)).classes
+    return labels_of(dataset).classes
 
 
-def annotation_file(dataset: Settings) -> Path:
-    return Path(dataset.get("data_root") or "", dataset["ann_file"])
+def labels_of(dataset: Settings) -> CocoFile:
+    """The images, boxes and classes of a data set's config."""
+    return CocoFile(Path(dataset.get("data_root") or "", dataset["ann_file"]))
 
 
 def set_classes(cfg: Config, classes: tuple[str, ...]) -> None:

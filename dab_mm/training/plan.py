@@ -9,11 +9,10 @@ from mmengine import Config
 from mmengine.device import get_device
 
 from dab_mm.config_files import read_config
-from dab_mm.data.coco_file import CocoFile
 from dab_mm.data.config_parts import Size, datasets_of, inference_size, with_short_side
 from dab_mm.detection.matching import MAX_PLANNED_QUERIES
 from dab_mm.errors import InputError
-from dab_mm.training.data_folder import annotation_file
+from dab_mm.training.data_folder import labels_of
 
 RECIPE = "dab_detr_finetune"
 SMALL_OBJECT_SIDE = 16  # pixels that the smallest tenth of the objects should reach
@@ -41,7 +40,7 @@ class Plan:
         self._recipe = read_config(RECIPE)
         self._on_cpu = get_device() == "cpu"
         self._chosen: dict[str, Any] = {}
-        self._data = CocoFile(annotation_file(datasets_of(cfg, "train")[0]))
+        self._data = labels_of(datasets_of(cfg, "train")[0])
         if not self._data.anns:
             raise InputError(f"{self._data.path}: has no boxes")
         self._sizes = {  # of the images whose size the file gives
