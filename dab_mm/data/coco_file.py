@@ -14,6 +14,7 @@ from typing import Any
 from mmdet.datasets.api_wrappers import COCO
 
 from dab_mm.data.clip import require_pixels
+from dab_mm.data.folders import image_folder
 from dab_mm.data.limits import MAX_BOXES_PER_FRAME
 from dab_mm.data.names import match_classes, match_ids
 from dab_mm.data.reading import log_once, shared_parse
@@ -54,6 +55,10 @@ class CocoFile(COCO):
     @property
     def class_names(self) -> dict[Any, str]:
         return {id: category["name"] for id, category in self.cats.items()}
+
+    def image_path(self, image_id: Any) -> Path:
+        """Where the image should lie. Labels can be scored without their images, so it may not."""
+        return image_folder(Path(self.path).absolute()) / self.imgs[image_id]["file_name"]
 
     def get_cat_ids(self, cat_names: Sequence[str]) -> list[int]:
         """The file's id for each name, in that order. A class that it lacks gets a new id."""

@@ -30,7 +30,7 @@ def find_splits(folder: Path) -> dict[str, Split]:
     for split, names in _SPLIT_NAMES.items():
         files = (folder / pattern.format(name) for pattern in _ANNOTATION_FILES for name in names)
         if file := next(filter(Path.is_file, files), None):
-            splits[split] = Split(file, _image_folder(folder, file))
+            splits[split] = Split(file, image_folder(file))
     if not splits:
         examples = ", ".join(pattern.format("train") for pattern in _ANNOTATION_FILES)
         raise InputError(
@@ -52,8 +52,10 @@ def find_sequence_splits(folder: Path) -> dict[str, Path]:
     return splits or ({"train": folder, "test": folder} if find_sequences(folder) else {})
 
 
-def _image_folder(folder: Path, annotations: Path) -> Path:
-    if annotations.parent != folder / "annotations":
+def image_folder(annotations: Path) -> Path:
+    """Where the images of a COCO file lie."""
+    folder = annotations.parent.parent
+    if annotations.parent.name != "annotations":
         return annotations.parent
     name = annotations.stem.removeprefix("instances_").removesuffix("_cocoformat")
     candidates = (folder / name, folder / "images" / name, folder / "images")
