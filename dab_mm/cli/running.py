@@ -59,7 +59,8 @@ def _add_shared_arguments(parser: ArgumentParser) -> None:
 
 
 def run_train(arguments: Namespace) -> None:
-    from dab_mm.commands.running import conclude, train
+    from dab_mm.commands.conclusion import conclude
+    from dab_mm.commands.running import train
     from dab_mm.config_files import read_config
 
     options = _options(arguments, auto_scale_lr=arguments.auto_scale_lr)

@@ -1,6 +1,5 @@
 """``dab-mm train`` and ``dab-mm test``."""
 
-import shlex
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -8,21 +7,19 @@ from pathlib import Path
 from mmdet.evaluation import DumpDetResults
 from mmdet.registry import RUNNERS
 from mmengine import Config
-from mmengine.dist import barrier, is_main_process
+from mmengine.dist import is_main_process
 
 from dab_mm.checkpoints.reading import read_checkpoint
+from dab_mm.commands.conclusion import ends_with_a_test
 from dab_mm.compat.stock_runner import extend_runner
 from dab_mm.config_files import building_from
 from dab_mm.data.config_parts import datasets_of, type_of
-from dab_mm.data.inference_pipeline import has_files
 from dab_mm.data.reading import reading_once
 from dab_mm.errors import InputError
 from dab_mm.outputs import Outputs
-from dab_mm.training.best import BestCheckpointHook, history
 from dab_mm.training.config import Options, final_config
 from dab_mm.training.runner import LATEST, Runner
-from dab_mm.training.work_folder import BEST, PLOT, POINTER
-from dab_mm.visualization.curves import plot_training
+from dab_mm.training.work_folder import POINTER
 
 
 def train(config: Config, options: Options, resume: str | None = None) -> Runner:
@@ -35,7 +32,7 @@ def train(config: Config, options: Options, resume: str | None = None) -> Runner
             runner.start_from(resume)
             lock.enter_context(runner.locked())
             runner.check_inputs()
-            if _ends_with_a_test(runner):
+            if ends_with_a_test(runner):
                 _read_test_data(runner)
         try:
             runner.train()
@@ -88,45 +85,3 @@ def _build_runner(cfg: Config) -> Runner:
 def _read_test_data(runner: Runner) -> None:
     with building_from(runner.cfg):
         _ = runner.test_loop  # built at its first use
-
-
-def conclude(runner: Runner) -> str | None:
-    """Say how to use the model. If the run kept a best checkpoint, score that and plot the run."""
-    folder, is_tracker = runner.work_folder, "tracker" in runner.cfg.model
-    keeps_best = _keeps_best(runner)
-    if _ends_with_a_test(runner):
-        _score_by_class(runner, folder.path / BEST)
-    model = folder.path / BEST if keeps_best else folder.latest_checkpoint()
-    if not (is_main_process() and model):
-        return None
-
-    lines = [f"The model is {model}"]
-    if keeps_best:
-        score_name = "HOTA" if is_tracker else "AP"
-        plot = folder.outputs.free_stem(Path(PLOT).stem, ".png") + ".png"
-        with folder.writing(plot) as draft:
-            plot_training(history(runner, "losses"), history(runner, "scores"), score_name, draft)
-        curves = f"loss and {score_name} are" if history(runner, "scores") else "loss is"
-        lines.append(f"Its {curves} plotted in {folder.path / plot}")
-    if type_of(runner.cfg.model).startswith("dab_mm."):
-        command = "track {} VIDEO" if is_tracker else "detect {} IMAGES"
-        command = command.format(shlex.quote(str(model)))
-        lines.append(f"To run it:\n\n    dab-mm {command} --out results")
-    return "\n".join(["", *lines, ""])
-
-
-def _keeps_best(runner: Runner) -> bool:
-    return any(isinstance(hook, BestCheckpointHook) for hook in runner.hooks)
-
-
-def _ends_with_a_test(runner: Runner) -> bool:
-    has_data = any(map(has_files, datasets_of(runner.cfg, "test")))
-    return has_data and _keeps_best(runner) and "tracker" not in runner.cfg.model
-
-
-def _score_by_class(runner: Runner, checkpoint: Path) -> None:
-    barrier()
-    runner.load_when_needed(read_checkpoint(checkpoint))
-    for metric in runner.test_evaluator.metrics:
-        metric.classwise = True
-    runner.test()
