@@ -42,7 +42,7 @@ def brief_runs(checkpoints, monkeypatch):
     "page",
     [
         *("README", "docs/commands", "docs/inputs", "docs/scores", "docs/checkpoints"),
-        *("docs/models", "docs/contributing", "docs/reliability"),
+        *("docs/models", "docs/contributing", "docs/data", "docs/reliability"),
         *("docs/training", "docs/tracking", pytest.param("docs/export", marks=needs_onnx)),
     ],
 )

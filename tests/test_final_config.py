@@ -155,7 +155,7 @@ def test_a_test_is_at_the_checkpoints_size_unless_one_is_given(shapes, tmp_path)
 @pytest.mark.parametrize("recipe", [RECIPE, "transcenter_finetune"])
 def test_a_run_without_validation_gives_a_model_that_runs(recipe, shapes, tmp_path):
     data = shutil.copytree(shapes, tmp_path / "data", ignore=shutil.ignore_patterns("val*"))
-    main(fine_tuning(recipe, data, tmp_path, "val_dataloader.num_workers=0"))
+    main(fine_tuning(recipe, data, tmp_path, "--val-share=0", "val_dataloader.num_workers=0"))
     image, best = str(shapes / "images/val_0.png"), tmp_path / "best.pth"
     if recipe == RECIPE:
         runs = Detector(best)

@@ -128,7 +128,7 @@ def test_a_setting_that_would_do_nothing_is_refused(shapes, tmp_path, option, me
 
 def test_without_validation_data_the_last_weights_are_kept(shapes, tmp_path):
     data = shutil.copytree(shapes, tmp_path / "data", ignore=shutil.ignore_patterns("val*"))
-    run(data, tmp_path, 2)
+    run(data, tmp_path, 2, "--val-share=0")
     assert load_model(tmp_path / "best.pth").dataset_meta["classes"][0] == "circle"
 
 

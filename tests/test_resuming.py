@@ -222,6 +222,6 @@ def test_data_may_move_but_scores_of_other_data_are_not_compared(run, shapes, tm
 
 def test_without_validation_the_best_has_the_averaged_weights(shapes, tmp_path):
     data = shutil.copytree(shapes, tmp_path / "data", ignore=shutil.ignore_patterns("val*"))
-    main(fine_tuning(DETECTOR, data, tmp_path))
+    main(fine_tuning(DETECTOR, data, tmp_path, "--val-share=0"))
     best, last = (saved(tmp_path / name)["state_dict"] for name in ("best.pth", "iter_4.pth"))
     assert_close(best, last, atol=0, rtol=0)

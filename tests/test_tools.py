@@ -127,9 +127,8 @@ def test_training_validates_with_and_without_amp(run, trained, shapes, flags, le
 
 def test_training_without_a_validation_split(run, shapes, tmp_path):
     data = shutil.copytree(shapes, tmp_path / "data", ignore=lambda *_: ["val.json"])
-    assert "no validation data" in run("train", tmp_path, data=data)
-    with pytest.raises(SystemExit, match="no data to test on"):
-        run("test", tmp_path, tmp_path / "epoch_1.pth", data=data)
+    assert "no validation data" in run("train", tmp_path, "--val-share=0", data=data)
+    assert "that training holds out" in run("test", tmp_path, tmp_path / "epoch_1.pth", data=data)
 
 
 def test_every_interface_gives_the_same_detections(run, trained, shapes, tmp_path):
@@ -215,7 +214,7 @@ def test_demo_writes_scores_pictures_and_a_checkpoint(tmp_path, monkeypatch, cap
     [
         (["train", "dab_detr_r51"], "no such config file.*dab_detr_r50"),
         (["train", "dab_detr_r50", "--data", "nowhere"], "nowhere: no such folder"),
-        (["train", "dab_detr_r50", "--data", "."], "no COCO annotations"),
+        (["train", "dab_detr_r50", "--data", "."], "has no labels"),
         (["train", "dab_detr_r50"], "instances_train2017.json"),
         (["test", "detr_r50", "absent.pth"], "absent.pth: no such file"),
     ],

@@ -6,12 +6,12 @@ from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from dab_mm.cli.shared import count
+from dab_mm.cli.shared import add_val_share, count
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("truth", type=Path, help="a COCO file, a MOTChallenge gt.txt, or a folder with either")
+    add("truth", type=Path, help="a data folder, a COCO file, a data.yaml or a gt.txt")
     add("results", type=Path, help="detections as .json, tracks as .txt, or a folder of them")
     add("--json", action="store_true", help="print one JSON object rather than a table")
     add(
@@ -21,6 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="counted for a class in an image; default: COCO's 100",
     )
+    add_val_share(parser)
     parser.set_defaults(run=run)
 
 
@@ -29,5 +30,7 @@ def run(options: Namespace) -> None:
         from dab_mm.commands.evaluate import score_files
         from dab_mm.evaluation.report import as_table
 
-        report = score_files(options.truth, options.results, options.max_detections)
+        report = score_files(
+            options.truth, options.results, options.max_detections, options.val_share
+        )
     print(json.dumps(report) if options.json else as_table(report))

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dab_mm.cli.shared import CHECKPOINT_HELP, count
+from dab_mm.cli.shared import CHECKPOINT_HELP, add_val_share, count
 from dab_mm.errors import InputError
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 def add_train_arguments(parser: ArgumentParser) -> None:
     _add_shared_arguments(parser)
     add = parser.add_argument
+    add("--classes", nargs="+", metavar="NAME", help="train on only these classes of the data")
     add("--auto-scale-lr", action="store_true", help="scale the rate with the total batch size")
     add("--resume", nargs="?", const="auto", help="from this checkpoint, or from the latest")
     parser.set_defaults(run=run_train)
@@ -39,8 +40,9 @@ def _add_shared_arguments(parser: ArgumentParser) -> None:
         "--data",
         type=Path,
         metavar="DIR",
-        help="COCO-style or MOTChallenge data: sets paths and classes",
+        help="COCO, YOLO, Pascal VOC or MOTChallenge data: sets paths and classes",
     )
+    add_val_share(parser)
     add("--work-dir", help="for logs and checkpoints; default: work_dirs/CONFIG")
     add("--short-side", type=count, metavar="N", help="scale all image sizes; tests get side N")
     add("--precision", choices=["fp32", "bf16"], help="on any device; default: the config's")
@@ -63,7 +65,7 @@ def run_train(arguments: Namespace) -> None:
     from dab_mm.commands.running import train
     from dab_mm.config_files import read_config
 
-    options = _options(arguments, auto_scale_lr=arguments.auto_scale_lr)
+    options = _options(arguments, auto_scale_lr=arguments.auto_scale_lr, classes=arguments.classes)
     runner = train(read_config(arguments.config), options, arguments.resume)
     if summary := conclude(runner):
         print(summary)
@@ -95,6 +97,7 @@ def _options(arguments: Namespace, **more: Any) -> "Options":
     DictAction([], "overrides")(None, arguments, arguments.cfg_options)
     return Options(
         data=arguments.data,
+        val_share=arguments.val_share,
         work_dir=arguments.work_dir,
         short_side=arguments.short_side,
         max_detections=arguments.max_detections,

@@ -27,6 +27,15 @@ def score(text: str) -> float:
     return float(text)
 
 
+def add_val_share(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--val-share",
+        type=float,
+        metavar="SHARE",
+        help="of the images, held out where the data has no validation split; default: 0.2",
+    )
+
+
 def add_model_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--classes", nargs="+", metavar="NAME", help="report only these")

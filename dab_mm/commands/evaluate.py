@@ -9,8 +9,10 @@ from typing import Any
 from dab_mm.data import mot_file, mot_sequences
 from dab_mm.data.clip import Classes, ClipInfo, benchmark_distractors
 from dab_mm.data.coco_file import CocoFile
-from dab_mm.data.folders import find_sequence_splits, find_splits
+from dab_mm.data.folders import find_sequence_splits
+from dab_mm.data.labels.data_yaml import YAML_SUFFIXES
 from dab_mm.data.names import match_classes, match_files
+from dab_mm.data.splits import read_truth
 from dab_mm.errors import InputError, some_of
 from dab_mm.evaluation.coco_scores import (
     COCO_MAX_DETECTIONS,
@@ -28,7 +30,10 @@ DETECTIONS_FILE = "detections.json"
 
 
 def score_files(
-    truth: Path, results: Path, max_detections: int = COCO_MAX_DETECTIONS
+    truth: Path,
+    results: Path,
+    max_detections: int = COCO_MAX_DETECTIONS,
+    val_share: float | None = None,
 ) -> dict[str, Any]:
     """The overall figures in percent, and each part's under ``classes`` and ``sequences``.
 
@@ -37,24 +42,32 @@ def score_files(
     for path in (truth, results):
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
-    is_coco = ".json" in (truth.suffix.lower(), results.suffix.lower())
-    if is_coco or ((results / DETECTIONS_FILE).exists() and not _sequence_files(truth)):
-        if (truth / DETECTIONS_FILE).exists() and not (results / DETECTIONS_FILE).exists():
+    if _are_detections(truth, results):
+        has_own = (results / DETECTIONS_FILE).exists() or results.name == DETECTIONS_FILE
+        if (truth / DETECTIONS_FILE).exists() and not has_own:
             raise InputError(f"{truth}: holds results. Give the ground truth first")
         if results.is_dir() and not (results / DETECTIONS_FILE).exists():
             raise InputError(f"{results}: has no {DETECTIONS_FILE} to score against {truth}")
-        if truth.is_dir():
-            splits = find_splits(truth)
-            truth = (splits.get("val") or splits.get("test") or splits["train"]).annotations
         if results.is_dir():
             results = _only_version(results / DETECTIONS_FILE)
-        return _score_detections(CocoFile(truth), results, max_detections)
+        return _score_detections(read_truth(truth, val_share), results, max_detections)
     account = Account()
     scores = score_clips(_tracked_clips(truth, results, account))
     if not scores.overall or not scores.overall["TP"] + scores.overall["FN"]:
         raise InputError(f"{truth}: has no boxes to score against")
     report = as_report(scores.overall, sequences=scores.by_clip, classes=scores.by_class)
     return report | account_report(account)
+
+
+def _are_detections(truth: Path, results: Path) -> bool:
+    if {truth.suffix.lower(), results.suffix.lower()} & {".json", *YAML_SUFFIXES}:
+        return True
+    if not (results / DETECTIONS_FILE).exists():
+        return False
+    # Text files in the truth's folder may be YOLO's, so alone they don't show that it has tracks.
+    has_tracks = any(results.glob("*.txt")) and not results.samefile(truth)
+    is_of_tracks = has_tracks or truth.is_file() or find_sequence_splits(truth)
+    return not (is_of_tracks and _sequence_files(truth))
 
 
 def _score_detections(truth: CocoFile, results: Path, max_detections: int) -> dict[str, Any]:

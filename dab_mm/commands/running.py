@@ -18,6 +18,7 @@ from dab_mm.data.reading import reading_once
 from dab_mm.errors import InputError
 from dab_mm.outputs import Outputs
 from dab_mm.training.config import Options, final_config
+from dab_mm.training.data_folder import log_summary
 from dab_mm.training.runner import LATEST, Runner
 from dab_mm.training.work_folder import POINTER
 
@@ -34,6 +35,7 @@ def train(config: Config, options: Options, resume: str | None = None) -> Runner
             runner.check_inputs()
             if ends_with_a_test(runner):
                 _read_test_data(runner)
+            log_summary(runner.cfg)
         try:
             runner.train()
         except KeyboardInterrupt:

@@ -13,6 +13,7 @@ from torch.utils.data import Sampler
 
 from dab_mm.data.clip import Classes, Clip, common_name
 from dab_mm.data.coco_clips import read_coco_clips, read_crowdhuman
+from dab_mm.data.coco_file import CocoFile
 from dab_mm.data.image_check import require_images
 from dab_mm.data.mot_file import PERSON, corners, in_frame, new_rows
 from dab_mm.data.mot_sequences import numbered_classes, read_sequences
@@ -206,10 +207,14 @@ class MOTDataset(ClipDataset):
 
 @DATASETS.register_module()
 class CocoVideoDataset(ClipDataset):
-    """A CocoVID file, or a COCO file of stills."""
+    """A CocoVID file, or stills in any format. `split` is as `CocoFile` takes it."""
+
+    def __init__(self, split: str | None = None, **settings: Any) -> None:
+        self.split = split
+        super().__init__(**settings)
 
     def read_clips(self, images: Path) -> list[Clip]:
-        return read_coco_clips(Path(self.ann_file), images)
+        return read_coco_clips(CocoFile(self.ann_file, self.split, images=images))
 
 
 @DATASETS.register_module()

@@ -14,9 +14,9 @@ from dab_mm.errors import InputError
 MIN_VISIBLE_IOU = 0.1  # CrowdHuman: of a person's visible box with the full one
 
 
-def read_coco_clips(annotations: Path, image_folder: Path) -> list[Clip]:
+def read_coco_clips(coco: CocoFile) -> list[Clip]:
     """An image without a `video_id` is a still."""
-    coco = CocoFile(annotations)
+    annotations = Path(coco.path)
     numbers = {
         key: n if isinstance(key, str) else key for n, key in enumerate(sorted(coco.cats), 1)
     }
@@ -51,7 +51,7 @@ def read_coco_clips(annotations: Path, image_folder: Path) -> list[Clip]:
         )
         sizes = {(image["width"], image["height"]) for image in images}
         size = sizes.pop() if len(sizes) == 1 and images[0]["width"] else None
-        paths = [str(image_folder / image["file_name"]) for image in images]
+        paths = [str(coco.image_path(image["id"])) for image in images]
         clips.append(
             Clip(info, frames, paths, truth if coco.anns else None, video.get("fps"), size)
         )

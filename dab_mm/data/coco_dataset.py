@@ -1,4 +1,4 @@
-"""The COCO-format data set."""
+"""The data set of images with COCO, YOLO or Pascal VOC labels."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,12 +19,23 @@ _USED = "used"
 
 @DATASETS.register_module()
 class CocoDataset(datasets.CocoDataset):
-    """MMDetection's, but a label means the same class in every file, whatever its ids and order."""
+    """MMDetection's, but a label means the same class in every file, whatever its ids and order.
 
-    COCOAPI = CocoFile
+    `ann_file`, `split` and `val_share` are as `CocoFile` takes them.
+    """
 
-    def __init__(self, pipeline: Sequence = (), **settings: Any) -> None:
+    def __init__(
+        self,
+        pipeline: Sequence = (),
+        split: str | None = None,
+        val_share: float = 0,
+        **settings: Any,
+    ) -> None:
+        self.split, self.val_share = split, val_share
         super().__init__(pipeline=with_our_loader(list(pipeline)), **settings)
+
+    def COCOAPI(self, path: str) -> CocoFile:
+        return CocoFile(path, self.split, self.val_share, self.data_prefix.get("img"))
 
     def load_data_list(self) -> list[dict]:
         self._fates: Counter[str] = Counter()
@@ -38,6 +49,8 @@ class CocoDataset(datasets.CocoDataset):
 
     def parse_data_info(self, raw_data_info: dict) -> dict:
         image, boxes = raw_data_info["raw_img_info"], raw_data_info["raw_ann_info"]
+        if not self.backend_args:
+            image = {**image, "file_name": self.coco.image_names[image["id"]]}
         if image["width"] is None:
             path = Path(self.data_prefix["img"], image["file_name"])
             height, width = read_image(path).shape[:2]

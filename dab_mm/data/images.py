@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import count
 from logging import WARNING
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -34,6 +34,7 @@ _EXIF_TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_QUARTER_TURNS = [_EXIF_TURNS[orientation] for orientation in (5, 6, 7, 8)]
 
 
 def natural_order(path: Path) -> str:
@@ -96,6 +97,21 @@ def decode_image(
     raise InputError(f"{path}: its size is {upright_size}, but it is labelled as {labelled_size}")
 
 
+class ImageSizes(NamedTuple):
+    """Each is a width and a height. They differ if EXIF data gives the image a quarter turn."""
+
+    upright: tuple[int, int]
+    stored: tuple[int, int]
+
+
+def image_sizes_of(path: Path) -> ImageSizes:
+    """Without decoding the image."""
+    with open_image(path) as image:
+        # Pillow gives a TIFF's size as it will be once it is turned.
+        is_turned = image.format != "TIFF" and _turn_of(image) in _QUARTER_TURNS
+        return ImageSizes(image.size[::-1] if is_turned else image.size, image.size)
+
+
 def list_pages(path: Path) -> tuple[list[int], float | None]:
     """The indices of a TIFF's pages or an animation's frames, and an animation's frame rate."""
     pages: list[int] = []
@@ -138,10 +154,15 @@ def read_pages(path: Path, pages: list[int]) -> Iterator[tuple[int, np.ndarray]]
 def _upright(image: Image.Image) -> Image.Image:
     """Unlike `ImageOps.exif_transpose`, this doesn't rewrite the other tags, which may be odd."""
     image.load()  # Pillow turns a TIFF as it loads it
-    turn = None
-    with suppress(Exception):  # as in a browser, unreadable metadata means no turn
-        turn = _EXIF_TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    turn = _turn_of(image)
     return image if turn is None else image.transpose(turn)
+
+
+def _turn_of(image: Image.Image) -> Image.Transpose | None:
+    with suppress(Exception):  # as in a browser, unreadable metadata means no turn
+        exif = Image.Image.getexif(image)  # a PNG's own method would decode it
+        return _EXIF_TURNS.get(exif.get(ExifTags.Base.Orientation, 1))
+    return None
 
 
 def _pixels(image: Image.Image, name: object, deep: bool = False) -> np.ndarray:

@@ -4,19 +4,43 @@ Each function pairs names one to one. Equal names pair first, and a looser liken
 where it leaves no doubt, so the classes ``A`` and ``a`` stay apart in data that has both.
 """
 
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from dab_mm.data.clip import common_name, nfc
 from dab_mm.errors import InputError
 
 Key = Callable[[Any], Hashable]
 
+SPLITS = ("train", "val", "test")
 _SPLITS = re.compile(r"(?<![a-z])(train|val|test)(?:id|idation|ing)?(?![a-z])")
+_SPLIT_FOLDER = re.compile(
+    rf"(?:obj_|images?_|labels?_)?{_SPLITS.pattern}(?:[ _-]?(?:\d+|data|set|images|labels))?"
+)
+# These folders tell what kind of file they hold, and not which.
+_KINDS = {"images", "image", "imgs", "img", "jpegimages", "labels", "label", "annotations"}
+
+
+def split_called(name: str) -> str | None:
+    """The split that a word such as ``Validation`` stands for. CVAT calls its only one default."""
+    found = _SPLITS.fullmatch(name.casefold())
+    return found[1] if found else "train" if name == "default" else None
+
+
+def split_named_in(text: str) -> str | None:
+    """The last split that is a word of `text`."""
+    return next(reversed(_SPLITS.findall(text.casefold())), None)
+
+
+def split_of_folder(path: str) -> str | None:
+    """The split of ``images/val2017`` or ``obj_train_data``. ``train_station`` has none."""
+    matches = map(_SPLIT_FOLDER.fullmatch, reversed(path.casefold().split("/")))
+    return next((found[1] for found in matches if found), None)
 
 
 def match_classes(ours: Mapping[Any, str], theirs: Mapping[Any, str]) -> dict:
@@ -58,6 +82,35 @@ def match_files(ours: Mapping[Any, str], theirs: Mapping[Any, str]) -> dict:
                 "several of that name"
             )
     return pairs
+
+
+def match_labels(labels: Iterable[str], images: Iterable[str]) -> dict[str, str]:
+    """From each file of labels to the image of its stem whose folders are most like its own."""
+    keys: list[Key] = [
+        lambda file: (file.telling_folders, file.exact_stem),
+        lambda file: (file.telling_folders, file.stem),
+        lambda file: (file.folders[1:], file.stem),
+        lambda file: (file.folders[:-1], file.stem),
+        lambda file: (file.split, file.stem),
+        lambda file: file.stem,
+    ]
+    ours, theirs = ({name: _file(name) for name in side} for side in (labels, images))
+    return _match(ours, theirs, keys, lambda a, b: a.split == b.split or not (a.split and b.split))
+
+
+class _File(NamedTuple):
+    exact_stem: str
+    stem: str
+    folders: tuple[str, ...]
+    telling_folders: tuple[str, ...]
+    split: str | None
+
+
+def _file(name: str) -> _File:
+    folder, stem = posixpath.split(posixpath.splitext(nfc(name))[0])
+    folders = tuple(folder.casefold().split("/")) if folder else ()
+    telling = tuple(part for part in folders if part not in _KINDS)
+    return _File(stem, stem.casefold(), folders, telling, split_of_folder(folder))
 
 
 def _match(
@@ -119,5 +172,5 @@ def _one_is_within_the_other(ours: tuple[str, ...], theirs: tuple[str, ...]) -> 
 
 
 def _in_the_same_split(ours: tuple[str, ...], theirs: tuple[str, ...]) -> bool:
-    one, other = (_SPLITS.findall("/".join(parts[:-1]).casefold()) for parts in (ours, theirs))
-    return not (one and other) or one[-1] == other[-1]
+    one, other = (split_named_in("/".join(parts[:-1])) for parts in (ours, theirs))
+    return not (one and other) or one == other

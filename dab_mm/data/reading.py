@@ -1,7 +1,7 @@
 """Sharing one parse of a file of labels between the parts of a run that need it."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
@@ -26,7 +26,7 @@ def reading_once() -> Iterator[None]:
     """Within the block, a file of labels is parsed once, and each message about it is logged once.
 
     The outermost block frees the parses at its end, so leave it before workers are forked. It logs
-    the messages then too, when a run's log file is open.
+    the messages then too, when a run's log file is open, and the warnings last.
     """
     if _reading.get() is not None:
         yield
@@ -37,21 +37,21 @@ def reading_once() -> Iterator[None]:
         yield
     finally:
         _reading.reset(token)
-        for message, level in reading.messages.items():
+        for message, level in sorted(reading.messages.items(), key=lambda item: item[1]):
             print_log(message, "current", level)
 
 
-def shared_parse(parse: Callable[[Path], T]) -> Callable[[Path], T]:
+def shared_parse(parse: Callable[..., T]) -> Callable[..., T]:
     """Makes `parse` follow `reading_once`. Its callers must not change what it returns."""
 
     @wraps(parse)
-    def parse_once(path: Path) -> T:
+    def parse_once(path: Path, *more: Hashable) -> T:
         if (reading := _reading.get()) is None:
-            return parse(path)
+            return parse(path, *more)
         status = path.stat()
-        key = parse, path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        key = parse, path.resolve(), more, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         if key not in reading.parses:
-            reading.parses[key] = parse(path)
+            reading.parses[key] = parse(path, *more)
         return reading.parses[key]
 
     return parse_once

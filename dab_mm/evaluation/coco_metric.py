@@ -35,14 +35,20 @@ class CocoMetric(evaluation.CocoMetric):
     """MMDetection's, with the model's classes matched to the file's by name.
 
     Its usual box metrics come from a faster scorer. With another `max_detections`, for a class
-    in an image, than COCO's, only those are reported.
+    in an image, than COCO's, only those are reported. `ann_file`, `split` and `val_share` are as
+    `CocoFile` takes them.
     """
 
     def __init__(
-        self, ann_file: str, max_detections: int = COCO_MAX_DETECTIONS, **settings: Any
+        self,
+        ann_file: str,
+        max_detections: int = COCO_MAX_DETECTIONS,
+        split: str | None = None,
+        val_share: float = 0,
+        **settings: Any,
     ) -> None:
         super().__init__(**settings)
-        self._coco_api, self.max_detections = CocoFile(ann_file), max_detections
+        self._coco_api, self.max_detections = CocoFile(ann_file, split, val_share), max_detections
         self._true_classes = self._coco_api.class_names  # before the model's own are added
 
     def compute_metrics(self, results: list[tuple[dict, dict]]) -> dict[str, float]:

@@ -11,6 +11,7 @@ import numpy as np
 from dab_mm.data.clip import require_pixels
 from dab_mm.data.coco_file import CocoFile
 from dab_mm.data.names import match_files, match_ids
+from dab_mm.data.splits import held_out_note
 from dab_mm.errors import InputError, some_of
 from dab_mm.evaluation import joining
 from dab_mm.evaluation.coco_scores import ranks
@@ -29,17 +30,22 @@ def joined_detections(path: Path, truth: CocoFile, account: Account) -> np.ndarr
     """The rows that `coco_scores.run_coco_eval` takes, for the truth's classes by ascending id."""
     results = _read(path)
     try:
-        images = _join_images(results, truth, account)
-        classes = _join_classes(results, images, truth, account)
+        images = _join_images(results, truth.whole, account)
+        classes = _join_classes(results, images, truth.whole, account)
     except InputError as error:
         raise InputError(f"{path} doesn't fit {truth.path}: {error}") from error
 
     found = results.found
+    trained_on = {place for place, id in images.items() if id not in truth.imgs}
+    images = {place: id for place, id in images.items() if place not in trained_on}
+    places = [place for place in found.places if place not in trained_on]
+    if truth.val_share:
+        account.note(held_out_note(truth))
     placed = [n for n, place in enumerate(found.places) if place in images]
     kept = [n for n in placed if found.classes[n] in classes]
-    account.totals[RESULTS] = len(found.boxes)
-    cause = f"in {len(set(found.places) - images.keys())} images that the truth lacks: not scored"
-    account.leave_out(RESULTS, len(found.boxes) - len(placed), cause)
+    account.totals[RESULTS] = len(places)
+    cause = f"in {len(set(places) - images.keys())} images that the truth lacks: not scored"
+    account.leave_out(RESULTS, len(places) - len(placed), cause)
     placed_classes, names = [found.classes[n] for n in placed], results.class_names or {}
     joining.count_classes(account, RESULTS, placed_classes, classes, names, "not scored")
     known = classes.values() if results.class_names else truth.cats
@@ -111,7 +117,12 @@ def _join_images(results: DetectionFile, truth: CocoFile, account: Account) -> d
     true_files = {id: image["file_name"] for id, image in truth.imgs.items()}
     if results.files is None:
         return _join_image_ids(results.found, truth, true_files, account)
-    images = joining.join_files(results.files, true_files)
+    try:
+        images = joining.join_files(results.files, true_files)
+    except InputError:  # results for all splits may repeat a name, which its folder tells apart
+        in_folder = {id: f"{truth.image_folder.name}/{name}" for id, name in true_files.items()}
+        if not (images := match_files(results.files, in_folder)):
+            raise
     for ours, true in images.items():
         names = results.files[ours], true_files[true]
         folders = {PureWindowsPath(name).parent.name.casefold() for name in names}

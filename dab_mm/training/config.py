@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from dab_mm.data.config_parts import (
 )
 from dab_mm.data.inference_pipeline import ensure_test_pipeline, has_files
 from dab_mm.errors import InputError, some_of
-from dab_mm.training.data_folder import classes_of, set_classes, use_data_folder
+from dab_mm.training.data_folder import choose_classes, classes_of, set_classes, use_data_folder
 from dab_mm.training.plan import Plan
 
 # What other trainers call them. At the top of a config, nothing would read these.
@@ -45,6 +45,8 @@ class Options:
     """The flags of ``dab-mm train`` and ``dab-mm test``. `overrides` are by dotted path."""
 
     data: Path | None = None
+    val_share: float | None = None
+    classes: Sequence[str] | None = None
     work_dir: str | Path | None = None
     short_side: int | None = None
     max_detections: int | None = None
@@ -66,11 +68,15 @@ def final_config(config: Config, options: Options, checkpoint: Checkpoint | None
     if checkpoint and _is_one_of_ours(cfg):
         _prepare_images_as_for(checkpoint, cfg)
     if options.data:
-        use_data_folder(cfg, options.data)
+        use_data_folder(cfg, options.data, options.val_share, to_train=not checkpoint)
+    elif options.val_share is not None:
+        raise InputError("--val-share needs --data")
     overrides = _for_stages_in_use(cfg, options.overrides)
     _override(cfg, overrides)
     if not any(map(has_files, datasets_of(cfg, stage))):
         raise InputError(f"there is no data to {stage} on: the config or --data has no such split")
+    if options.classes:
+        choose_classes(cfg, options.classes)
 
     # Only a size that differs from this one was chosen for a later test.
     cfg.setdefault("written_size", inference_size(config))

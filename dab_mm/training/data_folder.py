@@ -1,5 +1,6 @@
 """Pointing a config at a data folder, and giving it the data's classes. Each works in place."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,24 +9,39 @@ from mmengine import Config
 
 from dab_mm.data.coco_file import CocoFile
 from dab_mm.data.config_parts import STAGES, datasets_of, dicts_in, type_of
-from dab_mm.data.folders import find_sequence_splits, find_splits
+from dab_mm.data.folders import Split, find_sequence_splits
 from dab_mm.data.inference_pipeline import has_files
+from dab_mm.data.names import match_classes
+from dab_mm.data.reading import log_once, reading_once
+from dab_mm.data.splits import held_out_note, scored_split, training_splits
+from dab_mm.data.summary import summary
+from dab_mm.errors import InputError, some_of
 
 Settings = dict[str, Any]
 
 _CLIP_DATASETS = ("dab_mm.MOTDataset", "dab_mm.CocoVideoDataset", "dab_mm.CrowdHumanDataset")
 # What a data set keeps when it is pointed elsewhere, whatever its type was.
 _KEPT_FOR_CLIPS = ("pipeline", "test_mode", "indices", "max_frame_gap")
+_LABEL_KEYS = ("ann_file", "split", "val_share")
 
 
-def use_data_folder(cfg: Config, folder: Path) -> None:
+def use_data_folder(
+    cfg: Config, folder: Path, val_share: float | None = None, to_train: bool = True
+) -> None:
     """Point each stage at `folder`, and turn off those that it has no split for.
 
-    Testing scores the validation split, or else the test split. With neither, it keeps only its
-    pipeline, for inference.
+    Without a split to score, testing keeps only its pipeline, for inference. `folder` may also be
+    a data.yaml or a COCO file. `val_share` is as for `training_splits` and `scored_split`.
     """
     is_tracker = "tracker" in cfg.model
-    sources = (_clip_sources if is_tracker else _image_sources)(folder.resolve())
+    folder = folder.resolve() if folder.is_dir() else folder.parent.resolve() / folder.name
+    if to_train and not datasets_of(cfg, "val") and not is_tracker:
+        val_share = 0  # nothing would be scored on the held-out images
+    with reading_once():
+        if is_tracker:
+            sources = _clip_sources(folder, val_share)
+        else:
+            sources = _image_sources(folder, val_share, to_train)
     for stage in STAGES:
         if not (datasets := datasets_of(cfg, stage)):
             continue
@@ -39,42 +55,59 @@ def use_data_folder(cfg: Config, folder: Path) -> None:
             _use_images(cfg, stage, datasets[0], sources[stage])
 
 
-def _image_sources(folder: Path) -> dict[str, Settings]:
-    splits = find_splits(folder)
-    if "val" in splits:
-        splits["test"] = splits["val"]
-    return {
-        stage: dict(ann_file=str(annotations), data_prefix=dict(img=str(images)))
-        for stage, (annotations, images) in splits.items()
+def _image_sources(folder: Path, val_share: float | None, to_train: bool) -> dict[str, Settings]:
+    if to_train:
+        splits = training_splits(folder, val_share)
+    else:
+        splits = training_splits(folder, 0) | {"test": scored_split(folder, val_share)}
+    sources = {
+        stage: _labels_in(split) | dict(data_prefix=dict(img=str(split.images)))
+        for stage, split in splits.items()
     }
+    if not to_train and splits["test"].val_share:
+        log_once(held_out_note(labels_of(sources["test"])))
+    return sources
+
+
+def _labels_in(split: Split) -> Settings:
+    settings = str(split.annotations), split.name, split.val_share
+    return {key: value for key, value in zip(_LABEL_KEYS, settings, strict=True) if value}
 
 
 def _use_images(cfg: Config, stage: str, dataset: Settings, source: Settings) -> None:
     dataset.pop("metainfo", None)
-    dataset.update(source, type="dab_mm.CocoDataset", data_root=None)
+    _replace_labels(dataset, source)
+    dataset.update(type="dab_mm.CocoDataset", data_root=None, data_prefix=source["data_prefix"])
     if stage != "train":
         _set_metric(cfg, stage, "CocoMetric", {"metric": "bbox"})
-        cfg[f"{stage}_evaluator"]["ann_file"] = source["ann_file"]
+        _replace_labels(cfg[f"{stage}_evaluator"], source)
 
 
-def _clip_sources(folder: Path) -> dict[str, Settings]:
+def _replace_labels(part: Settings, source: Settings) -> None:
+    for key in _LABEL_KEYS:
+        if key in source:
+            part[key] = source[key]
+        else:
+            part.pop(key, None)
+
+
+def _clip_sources(folder: Path, val_share: float | None) -> dict[str, Settings]:
+    if val_share:
+        raise InputError("a tracker validates on half of each clip, so --val-share can only be 0")
     sources: dict[str, Settings] = {
         stage: dict(type="dab_mm.MOTDataset", data_prefix=dict(img_path=str(path)))
         for stage, path in find_sequence_splits(folder).items()
     }
     if "val" in sources:
         sources["test"] = sources["val"]
-    elif "train" in sources:
+    elif "train" in sources and val_share is None:
         whole = sources["train"]
         sources |= {"train": {**whole, "half": "first"}, "val": {**whole, "half": "second"}}
         sources.setdefault("test", sources["val"])
     return sources or {
-        stage: dict(
-            type="dab_mm.CocoVideoDataset",
-            ann_file=source["ann_file"],
-            data_prefix=dict(img_path=source["data_prefix"]["img"]),
-        )
-        for stage, source in _image_sources(folder).items()
+        stage: _labels_in(split)
+        | dict(type="dab_mm.CocoVideoDataset", data_prefix=dict(img_path=str(split.images)))
+        for stage, split in training_splits(folder, 0).items()
     }
 
 
@@ -120,8 +153,54 @@ def classes_of(cfg: Config, stage: str, known: tuple[str, ...] | None) -> tuple[
 
 
 def labels_of(dataset: Settings) -> CocoFile:
-    """The images, boxes and classes of a data set's config."""
-    return CocoFile(Path(dataset.get("data_root") or "", dataset["ann_file"]))
+    """The images, boxes and classes of a data set's config. If it names classes, only those."""
+    labels = _all_labels_of(dataset)
+    if classes := (dataset.get("metainfo") or {}).get("classes"):
+        labels.keep_classes(classes)
+    return labels
+
+
+def _all_labels_of(dataset: Settings) -> CocoFile:
+    root, images = Path(dataset.get("data_root") or ""), dataset.get("data_prefix", {}).get("img")
+    return CocoFile(
+        root / dataset["ann_file"],
+        dataset.get("split"),
+        dataset.get("val_share", 0),
+        None if images is None else root / images,
+    )
+
+
+def choose_classes(cfg: Config, names: Sequence[str]) -> None:
+    """Train on only these of the data's classes. They keep the data's order and spelling."""
+    if (classes := classes_of(cfg, "train", None)) is None:
+        raise InputError("--classes needs --data, or a data set of dab-mm's in the config")
+    chosen = match_classes({name: name for name in names}, {name: name for name in classes})
+    if unknown := [name for name in names if name not in chosen]:
+        raise InputError(f"the data has no class {some_of(unknown)}, but {some_of(classes, 100)}")
+    set_classes(cfg, tuple(name for name in classes if name in chosen.values()))
+
+
+def log_summary(cfg: Config) -> None:
+    """Log a table of the boxes that a final config trains, validates and tests a detector on."""
+    datasets = {stage: datasets_of(cfg, stage) for stage in STAGES}
+    splits = {
+        stage: list(map(_all_labels_of, parts))
+        for stage, parts in datasets.items()
+        if parts and all(map(_has_local_labels, parts))
+    }
+    if "val" in splits and _files_of(datasets["val"]) == _files_of(datasets["test"]):
+        del splits["test"]
+    if "train" in splits:
+        log_once(summary(splits, classes_of(cfg, "train", None) or ()))
+
+
+def _has_local_labels(dataset: Settings) -> bool:
+    is_ours = type_of(dataset) == "dab_mm.CocoDataset"
+    return is_ours and has_files(dataset) and not dataset.get("backend_args")
+
+
+def _files_of(datasets: list[Settings]) -> list:
+    return [dataset.get(key) for dataset in datasets for key in ("data_root", *_LABEL_KEYS)]
 
 
 def set_classes(cfg: Config, classes: tuple[str, ...]) -> None:
