@@ -332,6 +332,13 @@ def test_eval_scores_the_held_out_images_and_says_so(unsplit, tmp_path):
     assert score_files(unsplit, results, val_share=0)["AP"] < 50
 
 
+def test_eval_of_results_for_splits_that_repeat_a_name(tmp_path):
+    files = {"annotations/train.json": as_coco(dict(d=[])), "annotations/val.json": as_coco(VAL)}
+    write(tmp_path, files | {"images/train/d.jpg": None, "images/val/d.jpg": None})
+    write(tmp_path, {"found.json": as_coco({"train/d": [], "val/d": VAL["d"]})})
+    assert score_files(tmp_path, tmp_path / "found.json")["AP"] == 100
+
+
 def test_a_lone_validation_split_is_scored_whole_with_a_warning(tmp_path, logged):
     write(tmp_path, {"annotations/val.json": as_coco(MANY)})
     assert len(read_truth(tmp_path).imgs) == 30

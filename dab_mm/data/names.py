@@ -4,7 +4,6 @@ Each function pairs names one to one. Equal names pair first, and a looser liken
 where it leaves no doubt, so the classes ``A`` and ``a`` stay apart in data that has both.
 """
 
-import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -94,7 +93,9 @@ def match_labels(labels: Iterable[str], images: Iterable[str]) -> dict[str, str]
         lambda file: (file.split, file.stem),
         lambda file: file.stem,
     ]
-    ours, theirs = ({name: _file(name) for name in side} for side in (labels, images))
+    sides = [{name: _stem(name).casefold() for name in side} for side in (labels, images)]
+    shared = set(sides[0].values()).intersection(sides[1].values())
+    ours, theirs = ({x: _file(x) for x in side if side[x] in shared} for side in sides)
     return _match(ours, theirs, keys, lambda a, b: a.split == b.split or not (a.split and b.split))
 
 
@@ -106,8 +107,12 @@ class _File(NamedTuple):
     split: str | None
 
 
+def _stem(name: str) -> str:
+    return nfc(name.rpartition("/")[2].rpartition(".")[0])
+
+
 def _file(name: str) -> _File:
-    folder, stem = posixpath.split(posixpath.splitext(nfc(name))[0])
+    folder, stem = nfc(name.rpartition("/")[0]), _stem(name)
     folders = tuple(folder.casefold().split("/")) if folder else ()
     telling = tuple(part for part in folders if part not in _KINDS)
     return _File(stem, stem.casefold(), folders, telling, split_of_folder(folder))
