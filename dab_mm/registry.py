@@ -30,6 +30,7 @@ OPTIMIZERS = _child(mmengine.registry.OPTIMIZERS, "tracking.optimizer")
 HOOKS = _child(
     mmengine.registry.HOOKS,
     "training.best",
+    "training.progress",
     "training.saving",
     "training.steadiness",
     "training.weights_hook",

@@ -1,6 +1,5 @@
 """The runner, which owns its work folder and loads any checkpoint that we read."""
 
-import logging
 import re
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -26,7 +25,7 @@ from dab_mm.data.config_parts import image_sizes, type_of
 from dab_mm.data.reading import reading_once
 from dab_mm.errors import collecting_errors
 from dab_mm.registry import RUNNERS
-from dab_mm.training import resuming
+from dab_mm.training import console, resuming
 from dab_mm.training.loop import ResumableLoop
 from dab_mm.training.weights import LoadedWeights, skip_replaced_backbone
 from dab_mm.training.work_folder import WorkFolder
@@ -102,6 +101,8 @@ class Runner(runner.Runner):
                 return super().train()
             except FloatingPointError as error:
                 raise FloatingPointError(f"at iteration {self.iter + 1}, {error}") from error
+            finally:
+                self.call_hook("on_train_exit")  # unlike `after_train`, also after an error
 
     def first_step(self, by_epoch: bool) -> int:
         """The number of epochs or of steps that are done as the run starts."""
@@ -200,6 +201,7 @@ class Runner(runner.Runner):
         if type_of(saving) == "CheckpointHook" and "://" not in str(saving.get("out_dir")):
             hooks["checkpoint"] = {**saving, "type": "dab_mm.CheckpointHook"}
         hooks["steadiness"] = dict(type="dab_mm.SteadinessHook")
+        hooks["progress"] = dict(type="dab_mm.ProgressHook")
         hooks["weights"] = dict(type="dab_mm.WeightsHook")
         super().register_default_hooks(hooks)
 
@@ -232,7 +234,5 @@ class Runner(runner.Runner):
         if MessageHub.check_instance_created(self._experiment_name):
             self._experiment_name += f"_{next(_run_numbers)}"
         logger = super().build_logger(log_level=log_level, **settings)
-        for handler in logger.handlers:
-            if handler.level > logging.DEBUG and not isinstance(handler, logging.FileHandler):
-                handler.addFilter(lambda record: not _FOR_THE_LOG_FILE.match(record.getMessage()))
+        console.hide(logger, _FOR_THE_LOG_FILE)
         return logger
