@@ -15,17 +15,28 @@ if TYPE_CHECKING:
     from dab_mm.apis.models import load_model
     from dab_mm.apis.results import Detections, Tracks
     from dab_mm.apis.tracker import Tracker
+    from dab_mm.commands.evaluate import evaluate
 
-__all__ = ["Detections", "Detector", "InputError", "Tracker", "Tracks", "empty_cache", "load_model"]
+__all__ = [
+    "Detections",
+    "Detector",
+    "InputError",
+    "Tracker",
+    "Tracks",
+    "empty_cache",
+    "evaluate",
+    "load_model",
+]
 __version__ = "0.1.0"
 
 _LAZY_NAMES = {
-    "empty_cache": "memory",
-    "load_model": "models",
-    "Detections": "results",
-    "Detector": "detector",
-    "Tracker": "tracker",
-    "Tracks": "results",
+    "empty_cache": "apis.memory",
+    "evaluate": "commands.evaluate",
+    "load_model": "apis.models",
+    "Detections": "apis.results",
+    "Detector": "apis.detector",
+    "Tracker": "apis.tracker",
+    "Tracks": "apis.results",
 }
 
 compat.install()
@@ -34,5 +45,5 @@ compat.install()
 def __getattr__(name: str) -> Any:
     if name in _LAZY_NAMES:
         compat.require_stack()
-        return getattr(import_module(f"dab_mm.apis.{_LAZY_NAMES[name]}"), name)
+        return getattr(import_module(f"dab_mm.{_LAZY_NAMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

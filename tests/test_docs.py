@@ -57,6 +57,7 @@ def test_examples_run(page, checkpoints, shapes, moving_shapes, request, tmp_pat
     text = (ROOT / f"{page}.md").read_text().replace("\\\n", "")
     text = re.sub(r'hf://[^\s"]+|work_dirs/demo/model\.pth', checkpoint, text)
     text = re.sub(r"work_dirs/\S+\.png|photo\.jpg", image, text)
+    text = text.replace('"labels.json"', repr(str(shapes)))
     text = text.replace("MOT17-09-FRCNN", "sequence")
     if re.search(r"train(\.py)? \S+ --data", text):
         request.getfixturevalue("brief_runs")

@@ -110,6 +110,7 @@ def test_wheel_carries_the_configs(tmp_path):
         cwd=tmp_path / "site",
     )
     assert result.stdout.count(str(tmp_path / "site/dab_mm/configs")) == 2, result.stderr
+    assert (tmp_path / "site/dab_mm/visualization/report.html").exists()
 
 
 def test_convolutions_stay_right_after_more_shapes_than_are_cached():

@@ -11,7 +11,7 @@ from mmengine import Config
 from mmengine.logging import print_log
 
 from dab_mm.apis.predictor import Predictor
-from dab_mm.apis.results import Detections
+from dab_mm.apis.results import PICTURE_SCORE_THR, Detections
 from dab_mm.background import prefetch
 from dab_mm.data.footage import open_footage
 from dab_mm.data.images import ImageSource, as_bgr
@@ -50,6 +50,8 @@ class Detector:
             )
         self.model, self.classes = self._predictor.model, self._predictor.classes
         self.reported_labels, self.score_thr = self._predictor.wanted_labels, score_thr
+        stored_thr = self.model.best_score_thr
+        self._picture_thr = PICTURE_SCORE_THR if stored_thr is None else score_thr or stored_thr
         self.batch_size = batch_size or (
             1 if next(self.model.parameters()).is_cpu else GPU_BATCH_SIZE
         )
@@ -96,7 +98,8 @@ class Detector:
                 found = sample.pred_instances.numpy()
                 kept = found.scores >= self.score_thr
                 columns = found.bboxes[kept], found.scores[kept], found.labels[kept]
-                results[index] = Detections(*columns, self.classes, group[index][0])
+                image = group[index][0]
+                results[index] = Detections(*columns, self.classes, image, self._picture_thr)
         return [results[index] for index in range(len(group))]
 
 

@@ -28,6 +28,8 @@ def load_model(
 ) -> BaseModel:
     """The MMDetection model of a checkpoint, in evaluation mode, with `cfg` and `dataset_meta`.
 
+    Its `best_score_thr` is the threshold that a fine-tuning stored in the checkpoint, or None.
+
     Args:
         checkpoint: Ours, the authors' or MMDetection's file, a Hugging Face folder, or
             ``hf://OWNER/NAME``. No code from it is run.
@@ -61,6 +63,7 @@ def load_model(
     classes = stored.classes or _numbered_classes(model)
     set_classes(cfg, classes)
     model.cfg, model.dataset_meta = cfg, {"classes": classes}
+    model.best_score_thr = stored.score_thr
     return model.to(device).eval()
 
 

@@ -20,8 +20,9 @@ class Tracker:
         checkpoint: TransCenter's, or a detector's, on whose boxes `TransCenterTracker` then runs.
             This and the next three are as for `load_model`.
         classes: Track only the classes of these names.
-        score_thr: Track only detections of at least this score. By default, the tracker's own
-            thresholds apply, by which a weaker detection can continue a track but not start one.
+        score_thr: Track only detections of at least this score. By default, a track starts at the
+            threshold that the checkpoint stores, or else at the tracker's own, and a weaker
+            detection can continue it.
         frame_rate: The clip's, by default 30. It sets how far a lost object is expected to move.
     """
 
@@ -39,7 +40,10 @@ class Tracker:
         self._predictor = Predictor(checkpoint, config, device, precision, classes)
         self.model, self.classes = self._predictor.model, self._predictor.classes
         self.reported_labels, self.frame_rate = self._predictor.wanted_labels, frame_rate
-        self._tracker = self.model.tracker if self._predictor.is_tracker else TransCenterTracker()
+        if self._predictor.is_tracker:
+            self._tracker = self.model.tracker
+        else:
+            self._tracker = TransCenterTracker.for_detector(self.model.best_score_thr)
         self._tracker.require_score(score_thr)
         self.reset()
 

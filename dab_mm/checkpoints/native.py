@@ -26,10 +26,11 @@ def read(source: str, weights: Weights, contents: dict[str, Any]) -> Checkpoint:
             f"{source}: its format version is {version}, and this dab-mm reads {FORMAT_VERSION}. "
             "Upgrade dab-mm"
         )
-    config = meta[KEY]["config"]
-    return Checkpoint(
-        source, weights, config if "model" in config else None, classes_in(meta), contents
-    )
+    config = meta[KEY]["config"] if "model" in meta[KEY]["config"] else None
+    score_thr = meta[KEY].get("score_thr")
+    if not (score_thr is None or (isinstance(score_thr, int | float) and 0 <= score_thr <= 1)):
+        raise InputError(f"{source}: its score_thr is {score_thr!r}, and not between 0 and 1")
+    return Checkpoint(source, weights, config, classes_in(meta), contents, score_thr=score_thr)
 
 
 def notes_of(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -61,6 +62,16 @@ def write(
     meta = {"cfg": text, "dataset_meta": {"classes": classes}}
     contents = {"meta": meta, "state_dict": weights}
     make_native(contents, config, **notes)
+    _save(path, contents)
+
+
+def write_with_notes(path: Path, checkpoint: Checkpoint, **notes: Any) -> None:
+    """Write a checkpoint of ours as it is, but for these notes."""
+    meta = {**checkpoint.contents["meta"], KEY: notes_of(checkpoint) | notes}
+    _save(path, {**checkpoint.contents, "meta": meta})
+
+
+def _save(path: Path, contents: dict[str, Any]) -> None:
     buffer = BytesIO()  # writing to a file itself, PyTorch would hide why it failed
     torch.save(contents, buffer)
     path.write_bytes(buffer.getbuffer())

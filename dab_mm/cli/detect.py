@@ -11,7 +11,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("checkpoint", help=shared.CHECKPOINT_HELP)
     add("inputs", nargs="+", type=Path, metavar="input", help="an image, a video or a folder")
     add("--out", type=Path, required=True, metavar="DIR", help="for detections.json and pictures/")
-    add("--score-thr", type=shared.score, default=0.0, help="default: all, and 0.3 in pictures")
+    add(
+        "--score-thr",
+        type=shared.score,
+        default=0.0,
+        help="default: all, and in pictures the checkpoint's threshold, or else 0.3",
+    )
     add("--batch-size", type=shared.count, help="default: 8 on a GPU, 1 on a CPU")
     add("--no-pictures", action="store_true", help="write only detections.json")
     add(

@@ -15,6 +15,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("results", type=Path, help="detections as .json, tracks as .txt, or a folder of them")
     add("--json", action="store_true", help="print one JSON object rather than a table")
     add(
+        "--report",
+        type=Path,
+        metavar="DIR",
+        help="for detections: write a page of thresholds, curves, confusions and the worst images",
+    )
+    add(
         "--max-detections",
         type=count,
         default=100,
@@ -27,10 +33,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     with redirect_stdout(sys.stderr):  # libraries print their progress
-        from dab_mm.commands.evaluate import score_files
-        from dab_mm.evaluation.report import as_table
+        from dab_mm.commands.evaluate import evaluate
 
-        report = score_files(
-            options.truth, options.results, options.max_detections, options.val_share
+        scores = evaluate(
+            options.truth,
+            options.results,
+            options.report,
+            options.max_detections,
+            options.val_share,
         )
-    print(json.dumps(report) if options.json else as_table(report))
+    print(json.dumps(scores) if options.json else scores)
+    if options.report and not options.json:
+        print(f"The report is {scores['report']}")

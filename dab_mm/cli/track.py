@@ -12,7 +12,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("checkpoint", help="TransCenter's, a detector's, or ready detections in a .txt")
     add("input", help="a video, a folder of frames, a MOTChallenge sequence, or a camera's number")
     add("--out", type=Path, required=True, metavar="DIR", help="for NAME.txt and NAME.mp4")
-    add("--score-thr", type=shared.score, help="track only boxes of at least this score")
+    add(
+        "--score-thr",
+        type=shared.score,
+        help="track only boxes of at least this score; default: start tracks at the checkpoint's "
+        "threshold, or else the tracker's",
+    )
     add("--frame-rate", type=float, help="default: the input's, or else 30")
     add("--no-video", action="store_true", help="leave out NAME.mp4")
     add("--explain", action="store_true", help="film TransCenter's heatmap and displacements too")

@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from dab_mm.apis.detector import Detector
-from dab_mm.apis.results import PICTURE_SCORE_THR, Detections
+from dab_mm.apis.results import Detections
 from dab_mm.background import in_background, uninterrupted
 from dab_mm.commands.drawings import Drawings
 from dab_mm.commands.evaluate import DETECTIONS_FILE
@@ -52,7 +52,7 @@ def detect(
     with outputs.drafting() as drafts, Drawings(outputs, drafts) as drawings, ExitStack() as files:
         file = files.enter_context(drawings.open_results(drafts / DETECTIONS_FILE))
         coco = files.enter_context(coco_writer(file, classes))
-        album = _Album(outputs, drawings, inputs, detector.score_thr or PICTURE_SCORE_THR)
+        album = _Album(outputs, drawings, inputs, detector.score_thr or None)
 
         def write(item: Item, found: Detections, explanation: np.ndarray | None) -> None:
             if not coco.images:  # only now is it certain that the earlier results are replaced
@@ -143,7 +143,7 @@ class _Album:
     """Names the drawings: an image's is an image, and a video's a video."""
 
     def __init__(
-        self, outputs: Outputs, drawings: Drawings, inputs: Inputs, score_thr: float
+        self, outputs: Outputs, drawings: Drawings, inputs: Inputs, score_thr: float | None
     ) -> None:
         self.folders: dict[str, str] = {}  # from the usual name to the one that was free
         self._outputs, self._drawings, self._score_thr = outputs, drawings, score_thr

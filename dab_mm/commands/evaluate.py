@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dab_mm.commands.report import Report
 from dab_mm.data import mot_file, mot_sequences
 from dab_mm.data.clip import Classes, ClipInfo, benchmark_distractors
 from dab_mm.data.coco_file import CocoFile
@@ -20,13 +21,45 @@ from dab_mm.evaluation.coco_scores import (
     figures,
     run_coco_eval,
 )
+from dab_mm.evaluation.diagnosis import Comparison, diagnose
 from dab_mm.evaluation.joined_detections import joined_detections
 from dab_mm.evaluation.joined_tracks import TrackFile, join_tracks, read_tracks
 from dab_mm.evaluation.joining import RESULTS, Account
 from dab_mm.evaluation.mot_scores import TrackedClip, score_clips
-from dab_mm.evaluation.report import account_report, as_report
+from dab_mm.evaluation.report import Scores, account_report, as_report
+from dab_mm.outputs import Outputs
 
 DETECTIONS_FILE = "detections.json"
+
+
+def evaluate(
+    truth: str | Path,
+    results: str | Path,
+    report: str | Path | None = None,
+    max_detections: int = COCO_MAX_DETECTIONS,
+    val_share: float | None = None,
+) -> Scores:
+    """Score detections or tracks, as ``dab-mm eval`` does.
+
+    Args:
+        truth: A file or a folder of labels.
+        results: A file or a folder, such as ``dab-mm detect`` and ``dab-mm track`` write.
+        report: A folder for a page on where detections are wrong. The figures then include
+            precision, recall and the best threshold, and ``report`` is the page's path.
+        max_detections: So many are counted for a class in an image.
+        val_share: The share of the images that training held out, if it had no validation split.
+
+    Returns:
+        The overall figures in percent, and each part's under ``classes`` and ``sequences``.
+        ``partial``, ``left_out`` and ``notes`` say how the two sides were joined.
+
+    Raises:
+        InputError: A side can't be read, or the two don't fit.
+    """
+    if max_detections < 1:
+        raise InputError(f"max_detections must be at least 1, not {max_detections}")
+    folder = None if report is None else Path(report)
+    return Scores(score_files(Path(truth), Path(results), max_detections, val_share, folder))
 
 
 def score_files(
@@ -34,11 +67,8 @@ def score_files(
     results: Path,
     max_detections: int = COCO_MAX_DETECTIONS,
     val_share: float | None = None,
+    report_dir: Path | None = None,
 ) -> dict[str, Any]:
-    """The overall figures in percent, and each part's under ``classes`` and ``sequences``.
-
-    ``partial``, ``left_out`` and ``notes`` say how the two sides were joined.
-    """
     for path in (truth, results):
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
@@ -50,7 +80,9 @@ def score_files(
             raise InputError(f"{results}: has no {DETECTIONS_FILE} to score against {truth}")
         if results.is_dir():
             results = _only_version(results / DETECTIONS_FILE)
-        return _score_detections(read_truth(truth, val_share), results, max_detections)
+        return _score_detections(read_truth(truth, val_share), results, max_detections, report_dir)
+    if report_dir:
+        raise InputError(f"{results}: a report is made for detections, and not for tracks")
     account = Account()
     scores = score_clips(_tracked_clips(truth, results, account))
     if not scores.overall or not scores.overall["TP"] + scores.overall["FN"]:
@@ -70,15 +102,30 @@ def _are_detections(truth: Path, results: Path) -> bool:
     return not (is_of_tracks and _sequence_files(truth))
 
 
-def _score_detections(truth: CocoFile, results: Path, max_detections: int) -> dict[str, Any]:
+def _score_detections(
+    truth: CocoFile, results: Path, max_detections: int, report_dir: Path | None
+) -> dict[str, Any]:
     if not truth.anns:
         raise InputError(f"{truth.path}: has no boxes to score against")
     announce_cap(truth, max_detections)
     account = Account()
     found = joined_detections(results, truth, account)
+    if report_dir:
+        comparison = Comparison(truth, found, sorted(truth.cats), max_detections, account)
+        return _write_report(comparison, results, report_dir)
     scorer = run_coco_eval(truth, found, [max_detections], sorted(truth.cats))
     overall, by_class = figures(scorer, truth.classes)
     return as_report(overall, classes=by_class) | account_report(account)
+
+
+def _write_report(comparison: Comparison, results: Path, folder: Path) -> dict[str, Any]:
+    truth = comparison.truth
+    if not comparison.has_objects:
+        raise InputError(f"{truth.path}: has only crowds, so there is nothing to report on")
+    report = Report(Outputs(folder, "dab-mm eval", truth.path, results))
+    diagnosis = diagnose(comparison)
+    report.write(diagnosis, results, truth, truth.image_path)
+    return dict(diagnosis.scores, report=str(report.page))
 
 
 def _sequence_files(truth: Path) -> dict[str, Path]:

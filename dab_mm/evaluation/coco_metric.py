@@ -19,6 +19,7 @@ from dab_mm.evaluation.coco_scores import (
     ranks,
     run_coco_eval,
 )
+from dab_mm.evaluation.diagnosis import Comparison
 from dab_mm.evaluation.joined_detections import count_truth
 from dab_mm.evaluation.joining import RESULTS, Account, count_classes
 from dab_mm.evaluation.report import account_report, as_report, as_table, remarks
@@ -39,6 +40,8 @@ class CocoMetric(evaluation.CocoMetric):
     `CocoFile` takes them.
     """
 
+    comparison: Comparison | None = None  # of the latest scoring, in the main process
+
     def __init__(
         self,
         ann_file: str,
@@ -55,9 +58,10 @@ class CocoMetric(evaluation.CocoMetric):
         announce_cap(self._coco_api, self.max_detections)
         self.cat_ids = ids = self._coco_api.get_cat_ids(self.dataset_meta["classes"])
         if not self.format_only:
-            self._log_account([pred for _, pred in results])
-        if not self.format_only and (self._has_default_settings() or self._has_another_cap()):
-            return self._box_metrics([pred for _, pred in results])
+            predictions = [pred for _, pred in results]
+            self.comparison = self._compare(predictions)
+            if self._has_default_settings() or self._has_another_cap():
+                return self._box_metrics(predictions, self.comparison.found)
         # pycocotools reports by ascending id, and the table by class takes labels to do so too.
         self.cat_ids = sorted(ids)
         rank = np.argsort(np.argsort(ids))
@@ -81,7 +85,13 @@ class CocoMetric(evaluation.CocoMetric):
             print_log(taken, "current", WARNING)
         return files
 
-    def _log_account(self, predictions: list[dict]) -> None:
+    def _compare(self, predictions: list[dict]) -> Comparison:
+        images = ranks(self._coco_api.imgs)
+        found = np.concatenate([_rows(pred, images[pred["img_id"]]) for pred in predictions])
+        account = self._log_account(predictions)
+        return Comparison(self._coco_api, found, self.cat_ids, self.max_detections, account)
+
+    def _log_account(self, predictions: list[dict]) -> Account:
         account = Account()
         images = {pred["img_id"] for pred in predictions}
         count_truth(account, self._coco_api, images, self.cat_ids, "not scored")
@@ -92,6 +102,7 @@ class CocoMetric(evaluation.CocoMetric):
         count_classes(account, RESULTS, labels, joined, names, "not scored")
         for remark in remarks(account_report(account)):
             print_log(remark, "current", WARNING)
+        return account
 
     def _has_another_cap(self) -> bool:
         return self.max_detections != COCO_MAX_DETECTIONS
@@ -102,11 +113,10 @@ class CocoMetric(evaluation.CocoMetric):
             for name in _SETTINGS
         )
 
-    def _box_metrics(self, predictions: list[dict]) -> dict[str, float]:
+    def _box_metrics(self, predictions: list[dict], found: np.ndarray) -> dict[str, float]:
         if self.outfile_prefix:
             self.results2json(predictions, self.outfile_prefix)
-        images, classes = ranks(self._coco_api.imgs), self.dataset_meta["classes"]
-        found = np.concatenate([_rows(pred, images[pred["img_id"]]) for pred in predictions])
+        classes = self.dataset_meta["classes"]
         caps = [self.max_detections] if self._has_another_cap() else self.proposal_nums
         scorer = run_coco_eval(self._coco_api, found, caps, self.cat_ids)
         # As in MMDetection, only the overall AP is at the lowest of its caps.

@@ -11,6 +11,9 @@ from mmengine.logging import print_log
 from dab_mm.data.coco_file import CocoFile
 
 COCO_MAX_DETECTIONS = 100
+# The columns of a detection: its image's rank, (x, y, w, h), score, and index among the categories.
+IMAGE, BOX, SCORE, LABEL = 0, slice(1, 5), 5, 6
+AREA, CROWD = 5, 7  # a true box has its area in the score's place, and one column more
 
 Figures = dict[str, float]
 
@@ -29,22 +32,36 @@ def ranks(ids: Iterable[Any]) -> dict[Any, int]:
     return {id: rank for rank, id in enumerate(sorted(ids, key=lambda id: (type(id) is str, id)))}
 
 
-def run_coco_eval(truth: CocoFile, found: np.ndarray, caps: Sequence[int], categories: list) -> Any:
-    """hotcoco's `COCOeval`, which equals pycocotools'. Each row of `found` is the rank of an image,
-    a box as (x, y, w, h), a score, and an index into `categories`.
-    """
+def true_rows(truth: CocoFile, categories: list) -> np.ndarray:
+    """The true boxes of these categories, [G, 8]."""
     images, labels = ranks(truth.imgs), {id: label for label, id in enumerate(categories)}
-    boxes = [box for box in truth.anns.values() if box["category_id"] in labels]
-    true = hotcoco.COCO.from_arrays(
-        images=[dict(id=rank, width=0, height=0) for rank in images.values()],
-        categories=[dict(id=label, name=str(label)) for label in labels.values()],
-        image_ids=np.array([images[box["image_id"]] for box in boxes], int),
-        category_ids=np.array([labels[box["category_id"]] for box in boxes], int),
-        boxes=np.array([box["bbox"] for box in boxes], float).reshape(-1, 4),
-        area=np.array([box["area"] for box in boxes], float),
-        iscrowd=np.array([box["iscrowd"] for box in boxes], int),
+    rows = [
+        (images[box["image_id"]], *box["bbox"], box["area"], label, box["iscrowd"])
+        for box in truth.anns.values()
+        if (label := labels.get(box["category_id"])) is not None
+    ]
+    return np.array(rows, float).reshape(-1, 8)
+
+
+def new_scorer(true: np.ndarray, found: np.ndarray, num_classes: int = 1) -> Any:
+    """hotcoco's `COCOeval`, which equals pycocotools', for at least so many classes."""
+    images = np.union1d(true[:, IMAGE], found[:, IMAGE]).astype(int)
+    labels = np.union1d(range(num_classes), np.r_[true[:, LABEL], found[:, LABEL]]).astype(int)
+    coco = hotcoco.COCO.from_arrays(
+        images=[dict(id=rank, width=0, height=0) for rank in images.tolist()],
+        categories=[dict(id=label, name=str(label)) for label in labels.tolist()],
+        image_ids=true[:, IMAGE].astype(int),
+        category_ids=true[:, LABEL].astype(int),
+        boxes=true[:, BOX].copy(),
+        area=true[:, AREA].copy(),
+        iscrowd=true[:, CROWD].astype(int),
     )
-    scorer = hotcoco.COCOeval(true, true.load_res(found), "bbox")
+    return hotcoco.COCOeval(coco, coco.load_res(found[:, : LABEL + 1].copy()), "bbox")
+
+
+def run_coco_eval(truth: CocoFile, found: np.ndarray, caps: Sequence[int], categories: list) -> Any:
+    """The finished scorer for the detections `found`, [D, 7]."""
+    scorer = new_scorer(true_rows(truth, categories), found, len(categories))
     scorer.params.max_dets = list(caps)
     scorer.evaluate()
     scorer.accumulate()

@@ -9,15 +9,29 @@ from dab_mm.evaluation.joining import Account
 
 _COUNTS = {"TP", "FP", "FN", "IDSW", "Frag", "MT", "ML", "IDTP", "IDFP", "IDFN"}
 _COLUMNS = ("AP", "AP50", "AP75", "HOTA", "DetA", "AssA", "MOTA", "IDF1", "FP", "FN", "IDSW")
+_DIAGNOSIS_COLUMNS = ("AP", "AP50", "precision", "recall", "threshold")
+
+
+class Scores(dict[str, Any]):
+    """The figures that ``dab-mm eval --json`` prints, in a dict that shows as their table."""
+
+    def __repr__(self) -> str:
+        return as_table(self)
 
 
 def as_report(overall: Mapping[str, float], **parts: Mapping[str, Mapping]) -> dict[str, Any]:
     """Ratios in percent and counts as integers: the overall ones, and each kind of part's."""
-    report = {name: int(x) if name in _COUNTS else round(100 * x, 3) for name, x in overall.items()}
+    report = {name: _in_its_unit(name, x) for name, x in overall.items()}
     return report | {
         kind: {name: as_report(figures) for name, figures in named.items()}
         for kind, named in parts.items()
     }
+
+
+def _in_its_unit(name: str, value: float) -> float:
+    if name in _COUNTS:
+        return int(value)
+    return value if name == "threshold" else round(100 * value, 3)
 
 
 def account_report(account: Account) -> dict[str, Any]:
@@ -42,7 +56,8 @@ def remarks(report: Mapping[str, Any]) -> list[str]:
 def as_table(report: Mapping[str, Any]) -> str:
     """A row for each sequence, for each class if there are several, and for all. Then remarks."""
     classes = report["classes"] if len(report["classes"]) > 1 else {}
-    columns = [name for name in _COLUMNS if name in report]
+    wanted = _DIAGNOSIS_COLUMNS if "threshold" in report else _COLUMNS
+    columns = [name for name in wanted if name in report]
     overall = "all (partial)" if report.get("partial") else "all"
     rows = [
         [name, *(row[key] if key in _COUNTS else f"{row[key]:.3f}" for key in columns)]

@@ -26,6 +26,7 @@ from dab_mm.tracking.clips import FrameCounter
 UNMATCHED = -1
 DEFAULT_FRAME_RATE = 30.0
 LOST_TRACK_WEIGHT = 0.7  # below 1, so that an active track wins where both fit a detection alike
+LOW_SCORE_THR = 0.1
 LOW_SCORE_MATCH_THR = 0.4
 EMBEDDING_MOMENTUM = 0.9
 APPEARANCE_SHARPNESS = 10.0  # how fast a pair's weight falls with its cosine distance
@@ -79,7 +80,7 @@ class TransCenterTracker:
         self,
         score_thr: float = 0.5,
         birth_thr: float = 0.6,
-        low_score_thr: float = 0.1,
+        low_score_thr: float = LOW_SCORE_THR,
         match_thr: float = 0.2,
         wake_thr: float = 0.2,
         sleep_frames: int = 60,
@@ -97,6 +98,13 @@ class TransCenterTracker:
         self.with_displacement, self.public = with_displacement, public
         self.overlap = iou if plain_iou else height_weighted_iou
         self.reset()
+
+    @classmethod
+    def for_detector(cls, score_thr: float | None) -> "TransCenterTracker":
+        """For a detector whose boxes can be trusted from this score on, if that is known."""
+        if score_thr is None:
+            return cls()
+        return cls(score_thr, birth_thr=score_thr, low_score_thr=min(LOW_SCORE_THR, score_thr / 2))
 
     def require_score(self, score: float | None) -> None:
         """Set all three score thresholds to `score`, unless it is None."""

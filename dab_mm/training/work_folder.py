@@ -17,7 +17,7 @@ from dab_mm.checkpoints.reading import read_checkpoint
 from dab_mm.errors import InputError
 from dab_mm.outputs import Outputs
 
-BEST, PLOT, POINTER = "best.pth", "training.png", "last_checkpoint"
+BEST, PLOT, POINTER, REPORT = "best.pth", "training.png", "last_checkpoint", "report"
 _LOCK = ".dab-mm-lock"
 _RUNS_CHECKPOINT = re.compile(r"(best_.+_)?(epoch|iter)_\d+\.pth")
 
@@ -103,12 +103,14 @@ class WorkFolder:
         names = sorted(self.outputs.owned(), key=lambda name: name != POINTER)
         if all(name.endswith(".py") for name in names):  # it ended before it saved
             return
-        files = [self.path / name for name in names]
+        # A checkpoint stays on its disk, which may be another. A report's folder moves whole.
+        homes = {n: self.path if n.startswith(REPORT) else (self.path / n).parent for n in names}
         archives = (f"earlier_run_{number}" for number in count(1))
-        archive = next(a for a in archives if not any(f.with_name(a).exists() for f in files))
-        for file in files:
-            file.with_name(archive).mkdir(exist_ok=True)
-            file.rename(file.parent / archive / file.name)
+        archive = next(a for a in archives if not any((h / a).exists() for h in homes.values()))
+        for name, home in homes.items():
+            target = home / archive / (self.path / name).relative_to(home)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            (self.path / name).rename(target)
         print_log(f"An earlier run's files are now in {self.path / archive}", "current", WARNING)
 
     def _save_config(self) -> None:

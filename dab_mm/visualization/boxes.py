@@ -25,11 +25,17 @@ def as_pixels(coordinates: np.ndarray) -> list:
     return coordinates.clip(-1e5, 1e5).round().astype(int).tolist()
 
 
-def draw_box(picture: np.ndarray, corners: np.ndarray, colour: Colour, text: str = "") -> None:
+def draw_box(
+    picture: np.ndarray,
+    corners: np.ndarray,
+    colour: Colour,
+    text: str = "",
+    tag_below: bool = False,
+) -> None:
     left, top, right, bottom = as_pixels(corners)
     cv2.rectangle(picture, (left, top), (right, bottom), colour, line_width(picture))
     if text:
-        draw_tag(picture, text, left, top, colour)
+        draw_tag(picture, text, left, min(bottom, len(picture)) if tag_below else top, colour)
 
 
 def draw_tag(picture: np.ndarray, text: str, x: int, y: int, colour: Colour) -> None:

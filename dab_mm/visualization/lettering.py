@@ -20,6 +20,11 @@ def class_caption(name: str, label: int) -> str:
     return name if can_lay_out and all(map(_fonts_with, name)) else f"#{label}"
 
 
+def font_with(text: str) -> str | None:
+    """The file of a font that has all its letters."""
+    return next((file for file in _fonts_with(text[0]) if _reach(file, text) == len(text)), None)
+
+
 @lru_cache(maxsize=1024)
 def lettering(text: str, size: int) -> np.ndarray:
     """The ink [H, W] of a line of `text`, from 0 to 255. `size` is the font's, in pixels."""
