@@ -105,11 +105,17 @@ def _page(diagnosis: Diagnosis, images: list[dict], subject: Path, truth: str | 
         scores=diagnosis.scores,
         remarks=remarks(diagnosis.scores),
         confusions=_commonest_confusions(diagnosis),
+        numbered=_numbered_classes(diagnosis.classes),
         images=images,
         worst=images[: len(_PICTURES)],
         files=_FILES,
         colours=dict(hit=mistakes.HIT, missed=mistakes.MISSED, false=mistakes.FALSE),
     )
+
+
+def _numbered_classes(classes: list[str]) -> dict[int, str]:
+    """Those that the pictures can only show by number."""
+    return {n: name for n, name in enumerate(classes) if mistakes.caption(classes, n) == f"#{n}"}
 
 
 def _commonest_confusions(diagnosis: Diagnosis) -> list[tuple[str, str, int]]:

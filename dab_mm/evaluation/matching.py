@@ -63,11 +63,7 @@ def confusion_matrix(matching: Matching, num_classes: int) -> np.ndarray:
     classes. A row thus adds up to a class's true boxes, and a column to its detections.
     """
     missed, false = matching.missed, matching.false
-    # Their labels move to a spare column, so that any class can match any other.
-    classless = [np.c_[rows, rows[:, LABEL]] for rows in (missed, false)]
-    for rows in classless:
-        rows[:, LABEL] = 0
-    confused = match(*classless, max_detections=max(len(false), 1))
+    confused = match(_classless(missed), _classless(false), max_detections=max(len(false), 1))
 
     matrix = np.zeros((num_classes + 1, num_classes + 1), int)
     for true_labels, found_labels in (
@@ -78,6 +74,13 @@ def confusion_matrix(matching: Matching, num_classes: int) -> np.ndarray:
     ):
         np.add.at(matrix, (np.asarray(true_labels, int), np.asarray(found_labels, int)), 1)
     return matrix
+
+
+def _classless(rows: np.ndarray) -> np.ndarray:
+    """With the labels moved to a new last column, so that any class can match any other."""
+    rows = np.c_[rows, rows[:, LABEL]]
+    rows[:, LABEL] = 0
+    return rows
 
 
 class Ranking:

@@ -25,26 +25,26 @@ def as_pixels(coordinates: np.ndarray) -> list:
     return coordinates.clip(-1e5, 1e5).round().astype(int).tolist()
 
 
-def draw_box(
-    picture: np.ndarray,
-    corners: np.ndarray,
-    colour: Colour,
-    text: str = "",
-    tag_below: bool = False,
-) -> None:
+def draw_box(picture: np.ndarray, corners: np.ndarray, colour: Colour, text: str = "") -> None:
     left, top, right, bottom = as_pixels(corners)
     cv2.rectangle(picture, (left, top), (right, bottom), colour, line_width(picture))
     if text:
-        draw_tag(picture, text, left, min(bottom, len(picture)) if tag_below else top, colour)
+        draw_tag(picture, text, left, top, colour)
 
 
-def draw_tag(picture: np.ndarray, text: str, x: int, y: int, colour: Colour) -> None:
-    """`text` on a patch of `colour` above the point, or as near as the picture allows."""
-    thickness = line_width(picture)
+def draw_tag(
+    picture: np.ndarray, text: str, x: int, y: int, colour: Colour, size: float | None = None
+) -> None:
+    """`text` on a patch of `colour` above the point, or as near as the picture allows.
+
+    At a `size` of 1, the letters suit a line of one pixel. By default they suit the picture's.
+    """
+    size = size or line_width(picture)
+    thickness = round(size)
     if not text.isascii():
-        _draw_ink(picture, lettering(text, 14 * thickness), x, y, colour)
+        _draw_ink(picture, lettering(text, round(14 * size)), x, y, colour)
         return
-    font = cv2.FONT_HERSHEY_SIMPLEX, 0.4 * thickness
+    font = cv2.FONT_HERSHEY_SIMPLEX, 0.4 * size
     (width, height), _ = cv2.getTextSize(text, *font, thickness)
     x, y = max(min(x, picture.shape[1] - width - 4), 0), max(y, height + 5)
     cv2.rectangle(picture, (x, y - height - 5), (x + width + 4, y), colour, cv2.FILLED)

@@ -12,7 +12,7 @@ from matplotlib.text import Text
 
 from dab_mm.evaluation.coco_scores import BOX, IMAGE, LABEL, SCORE
 from dab_mm.evaluation.diagnosis import Diagnosis
-from dab_mm.visualization.boxes import draw_box
+from dab_mm.visualization.boxes import as_pixels, draw_box, draw_tag
 from dab_mm.visualization.lettering import class_caption, font_with
 
 # BGR, from Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -20,7 +20,7 @@ HIT, MISSED, FALSE = (233, 180, 86), (66, 228, 240), (60, 94, 255)
 PICTURE_SIDE = 960
 MAX_TAGS = 40  # more would hide the picture
 MAX_COLOURED_CURVES, MAX_MATRIX_CLASSES, MAX_NAME_LENGTH = 10, 25, 28
-_DPI = 110
+_TAG_SIZE, _TAG_HEIGHT, _DPI = 1.3, 19, 110
 
 
 def draw_mistakes(image: np.ndarray, rank: int, diagnosis: Diagnosis) -> np.ndarray:
@@ -32,20 +32,27 @@ def draw_mistakes(image: np.ndarray, rank: int, diagnosis: Diagnosis) -> np.ndar
     hits, missed, false = (
         rows[rows[:, IMAGE] == rank] for rows in (matching.hits, matching.missed, matching.false)
     )
-    has_tags = len(missed) + len(false) <= MAX_TAGS
-    for rows, colour, tag in (
-        (hits, HIT, ""),
-        (missed, MISSED, "missed {name}"),
-        (false, FALSE, "{name} {score:.2f}"),
-    ):
-        for row in rows:
-            label, (left, top, width, height) = int(row[LABEL]), scale * row[BOX]
-            name = class_caption(_shortened(diagnosis.classes[label]), label)
-            text = tag.format(name=name, score=row[SCORE]) if has_tags else ""
-            corners = np.array([left, top, left + width, top + height])
-            # A miss and a false box often coincide, so one has its tag at the bottom.
-            draw_box(picture, corners, colour, text, tag_below=colour == MISSED)
+    if len(missed) + len(false) <= MAX_TAGS:
+        # A miss and a false box often coincide, so one has its tag below, and the other above.
+        for row in missed:
+            left, _, _, bottom = as_pixels(scale * _corners(row))
+            text = f"missed {caption(diagnosis.classes, int(row[LABEL]))}"
+            draw_tag(
+                picture, text, left, min(bottom + _TAG_HEIGHT, len(picture)), MISSED, _TAG_SIZE
+            )
+        for row in false:
+            left, top, _, _ = as_pixels(scale * _corners(row))
+            text = f"{caption(diagnosis.classes, int(row[LABEL]))} {row[SCORE]:.2f}"
+            draw_tag(picture, text, left, top, FALSE, _TAG_SIZE)
+    for rows, colour in ((hits, HIT), (missed, MISSED), (false, FALSE)):
+        for row in rows:  # after all tags, which would hide small boxes
+            draw_box(picture, scale * _corners(row), colour)
     return picture
+
+
+def _corners(row: np.ndarray) -> np.ndarray:
+    left, top, width, height = row[BOX]
+    return np.array([left, top, left + width, top + height])
 
 
 def plot_curves(diagnosis: Diagnosis, path: Path) -> None:
@@ -94,9 +101,10 @@ def plot_confusion(diagnosis: Diagnosis, path: Path) -> None:
     matrix = diagnosis.confusion
     totals = (matrix.sum(0) + matrix.sum(1))[:-1]
     mistakes = totals - 2 * matrix.diagonal()[:-1]
-    present = np.flatnonzero(totals)
+    present = np.flatnonzero(totals).tolist()
     labels = sorted(sorted(present, key=lambda label: -mistakes[label])[:MAX_MATRIX_CLASSES])
-    shown = np.ix_([*labels, -1], [*labels, -1])
+    indices = np.array([*labels, -1])
+    shown = np.ix_(indices, indices)
     shares = (matrix / matrix.sum(1, keepdims=True).clip(1))[shown]
 
     side = 3.5 + 0.3 * len(labels)
@@ -129,17 +137,17 @@ def _name_ticks(axis: Axis, labels: list[int], classes: list[str]) -> None:
 
 
 def _write_class(text: Text, label: int, classes: list[str]) -> None:
-    """The name letter for letter, not as a formula. If no one font has it, the class's number."""
-    name = class_caption(_shortened(classes[label]), label)
+    """Letter for letter, and never as a formula."""
+    name = caption(classes, label)
     if not name.isascii():
-        if font := font_with(name):
-            text.set_fontproperties(FontProperties(fname=font, size=text.get_fontsize()))
-        else:
-            name = f"#{label}"
+        text.set_fontproperties(FontProperties(fname=font_with(name), size=text.get_fontsize()))
     text.set(text=name, parse_math=False)
 
 
-def _shortened(name: str) -> str:
-    """Without its middle, because long names often differ only at one end."""
-    name, half = " ".join(name.split()), MAX_NAME_LENGTH // 2 - 2
-    return name if len(name) <= MAX_NAME_LENGTH else f"{name[:half]}...{name[-half:]}"
+def caption(classes: list[str], label: int) -> str:
+    """A class's name in these pictures, or ``#LABEL`` if no one font has its letters."""
+    name, half = " ".join(classes[label].split()), MAX_NAME_LENGTH // 2 - 2
+    if len(name) > MAX_NAME_LENGTH:  # long names often differ only at one end
+        name = f"{name[:half]}...{name[-half:]}"
+    name = class_caption(name, label)
+    return name if name.isascii() or font_with(name) else f"#{label}"
