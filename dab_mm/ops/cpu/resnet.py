@@ -7,8 +7,10 @@ from mmdet.models.backbones.resnet import BasicBlock, Bottleneck, ResLayer, ResN
 from torch import Tensor, nn
 
 from dab_mm.compat.torch_modes import is_hooked
+from dab_mm.ops.autograd import needs_grad
 from dab_mm.ops.cpu.convolution import can_fuse, fused_conv
 from dab_mm.ops.cpu.convolution_methods import Geometry
+from dab_mm.ops.cpu.memory import empty_map
 from dab_mm.ops.cpu.support import can_bypass, compute_dtype
 
 # More at once would be no faster, and would only take more memory.
@@ -31,7 +33,7 @@ def resnet_features(images: Tensor, resnet: ResNet) -> tuple[Tensor, ...]:
 
 
 def _folded_features(x: Tensor, resnet: ResNet) -> tuple[Tensor, ...]:
-    x = resnet.maxpool(_folded_conv(x, resnet.conv1, resnet.norm1))
+    x = _max_pool(_folded_conv(x, resnet.conv1, resnet.norm1), resnet.maxpool)
     outputs = []
     for index, name in enumerate(resnet.res_layers):
         for block in getattr(resnet, name):
@@ -39,6 +41,18 @@ def _folded_features(x: Tensor, resnet: ResNet) -> tuple[Tensor, ...]:
         if index in resnet.out_indices:
             outputs.append(x)
     return tuple(outputs)
+
+
+def _max_pool(x: Tensor, pool: nn.MaxPool2d) -> Tensor:
+    """On recycled memory, as are the indices, which PyTorch writes even if nobody reads them."""
+    if needs_grad(x):
+        return pool(x)
+    size = pool(x[:0]).shape[2:]  # of no image, which costs nothing
+    output = empty_map(x, *x.shape[:2], *size)
+    indices = empty_map(x.new_empty(0, dtype=torch.long), *output.shape)
+    settings = pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode
+    torch.ops.aten.max_pool2d_with_indices(x, *settings, out=output, indices=indices)
+    return output
 
 
 def _can_fold(module: nn.Module) -> bool:
@@ -72,13 +86,13 @@ def _folded_conv(
     weight, geometry = conv.weight, Geometry.of(conv)
     scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
     bias = torch.addcmul(norm.bias, norm.running_mean, scale, value=-1).to(x.dtype)
-    is_small = x.numel() // x.shape[1] < weight.numel() // weight.shape[0]
-    if torch.is_grad_enabled() or x.dtype != weight.dtype or not is_small:
+    num_outputs = x.numel() // x.shape[1] * weight.shape[0]
+    if torch.is_grad_enabled() or 4 * num_outputs >= weight.numel():
         weight = weight * scale.view(-1, 1, 1, 1)
         return fused_conv(x, weight.to(x.dtype), bias, geometry, relu, shortcut)
 
-    # A small map has fewer outputs to scale than the convolution has weights.
-    y = fused_conv(x, weight, torch.zeros_like(bias), geometry, relu=False)
+    # A small map has far fewer outputs to scale than the convolution has weights.
+    y = fused_conv(x, weight.to(x.dtype), torch.zeros_like(bias), geometry, relu=False)
     torch.addcmul(bias.view(-1, 1, 1), y, scale.view(-1, 1, 1), out=y)
     y = y if shortcut is None else y.add_(shortcut)
     return y.relu_() if relu else y
