@@ -197,26 +197,33 @@ def _backward(arrays: tuple, normalised: bool, thread: int, num_threads: int) ->
                     y = _neighbours(points[sample, 1], height, normalised)
                     weight = weights[sample]
                     cells = _corner_cells(first_cell, width, y, x)
-                    cell_weights = _corner_weights(weight, y, x)
+                    nw_at, ne_at = cells[0] * cell_stride, cells[1] * cell_stride
+                    sw_at, se_at = cells[2] * cell_stride, cells[3] * cell_stride
+                    nw_weight, ne_weight, sw_weight, se_weight = _corner_weights(weight, y, x)
 
                     # These sum each corner's value times the output's gradient, lane by lane.
                     nw = ne = sw = se = zeros(LANES)
                     for channel in range(first_channel, end_channel, LANES):
                         grad_output = load(grad, query * cell_stride + channel, LANES)
-                        nw += grad_output * load(value, cells[0] * cell_stride + channel, LANES)
-                        ne += grad_output * load(value, cells[1] * cell_stride + channel, LANES)
-                        sw += grad_output * load(value, cells[2] * cell_stride + channel, LANES)
-                        se += grad_output * load(value, cells[3] * cell_stride + channel, LANES)
-                        for corner in range(4):
-                            offset = cells[corner] * cell_stride + channel
-                            addend = cell_weights[corner] * grad_output
-                            store(grad_value, offset, load(grad_value, offset, LANES) + addend)
+                        nw += grad_output * load(value, nw_at + channel, LANES)
+                        ne += grad_output * load(value, ne_at + channel, LANES)
+                        sw += grad_output * load(value, sw_at + channel, LANES)
+                        se += grad_output * load(value, se_at + channel, LANES)
+                        _add(grad_value, nw_at + channel, nw_weight * grad_output)
+                        _add(grad_value, ne_at + channel, ne_weight * grad_output)
+                        _add(grad_value, sw_at + channel, sw_weight * grad_output)
+                        _add(grad_value, se_at + channel, se_weight * grad_output)
 
                     grad_weight, grad_x, grad_y = _interpolate_with_slopes(nw, ne, sw, se, y, x)
                     slice_grad_weights[sample] = grad_weight
                     slice_grad_points[sample, 0] = weight * grad_x
                     slice_grad_points[sample, 1] = weight * grad_y
                     sample += uint64(1)
+
+
+@inlined
+def _add(array: Any, offset: int, vector: Any) -> None:
+    store(array, offset, load(array, offset, LANES) + vector)
 
 
 @inlined
