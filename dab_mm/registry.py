@@ -24,6 +24,7 @@ TRANSFORMS = _child(
     "data.images",
     "data.frame_transforms",
     "data.resizing",
+    "data.window",
 )
 METRICS = _child(mmengine.registry.METRICS, "evaluation.coco_metric", "evaluation.mot_metric")
 OPTIMIZERS = _child(mmengine.registry.OPTIMIZERS, "tracking.optimizer")

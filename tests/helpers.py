@@ -65,9 +65,21 @@ def small_config(name):
         cfg.model.test_cfg.update(score_thr=0, max_per_img=5)
         cfg.model.tracker.update(score_thr=0, birth_thr=0)
         return cfg
+    if "backbones" in cfg.model.backbone:
+        return _with_small_frozen_backbones(cfg)
     in_channels = [channels // 8 for channels in cfg.model.neck.in_channels]
     _replace(shrunk(cfg).model, in_channels=in_channels, num_layers=2)
     _replace(cfg.model.neck, num_groups=4)
+    return cfg
+
+
+def _with_small_frozen_backbones(cfg):
+    resnet, dinov2 = backbones = cfg.model.pop("backbone").backbones
+    resnet.update(base_channels=2, stage_blocks=(1, 1, 1), init_cfg=None)
+    dinov2.update(embed_dims=8, num_heads=2, num_layers=1, out_indices=(0,), init_cfg=None)
+    cfg.model.backbone = {}
+    _replace(shrunk(cfg).model, in_channels=[16, 32 + 8], num_layers=2, num_groups=4)
+    cfg.model.backbone = dict(type="dab_mm.FrozenBackbones", backbones=backbones)
     return cfg
 
 

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from dab_mm import InputError
 from dab_mm.config_files import CONFIG_DIR, read_config
 from dab_mm.detection.anchors import FrozenCentreAnchors, refine
+from dab_mm.detection.matching import match
 from dab_mm.layers import SinePositionalEncoding
 
 CONFIGS = [path.stem for path in CONFIG_DIR.glob("*detr*.py")] + ["examples/from_stock_config"]
@@ -203,3 +204,14 @@ def test_denoising_copies_only_some_of_a_crowd():
     assert image.tolist() == [0, 0, 0, 0, 1, 1] and len(gt.unique()) == 6
     corners = torch.cat([sample.gt_instances.bboxes for sample in samples])[gt] / 64
     assert_close(noisy.anchors[image, slot, :2], (corners[:, :2] + corners[:, 2:]) / 2)
+
+
+@pytest.mark.parametrize("num_queries, each", [(12, 3), (9, 2), (3, 1)])
+def test_a_box_gets_its_nearest_queries_while_there_are_enough(num_queries, each):
+    (sample,) = padded_batch([(100, 100)], [4])["data_samples"]
+    truth = sample.gt_instances.bboxes
+    corners = truth.repeat(3, 1)[None, None, :num_queries]
+    costs = [lambda pred, gt, meta: torch.cdist(pred.bboxes, gt.bboxes)]
+    matches = match(torch.zeros(1, 1, num_queries, 3), corners, [sample], costs, matches_per_box=3)
+    assert torch.equal(corners[0, 0, matches.query[0]], truth[matches.gt[0]])
+    assert set(matches.gt[0].bincount().tolist()) == {each}

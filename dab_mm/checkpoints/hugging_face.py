@@ -1,4 +1,4 @@
-"""The three DETRs as transformers 4 and 5 save them, and ResNets from there or from timm."""
+"""The three DETRs as transformers 4 and 5 save them, and backbones from there or from timm."""
 
 import re
 from pathlib import Path
@@ -33,6 +33,16 @@ _RESNET = [
     *((rf"\.layer\.{index}\.normalization\.", f".bn{index + 1}.") for index in range(3)),
     (r"\.shortcut\.convolution\.", ".downsample.0."),
     (r"\.shortcut\.normalization\.", ".downsample.1."),
+]
+_DINOV2 = [
+    (r"^embeddings\.patch_embeddings\.projection\.", "patch_embed."),
+    (r"^embeddings\.position_embeddings", "pos_embed"),
+    (r"^embeddings\.", ""),
+    (r"^encoder\.layer\.", "layers."),
+    (r"\.attention\.output\.dense\.", ".out_proj."),
+    (r"\.(attention\.attention|mlp)\.", "."),
+    (r"\.layer_(scale\d)\.lambda1", r".\1"),
+    (r"^layernorm\.", "norm."),
 ]
 _SHARED = [
     *_RESNET,
@@ -76,7 +86,8 @@ def read(source: str, weights: Weights, folder: Path) -> Checkpoint:
     settings = read_settings(folder / "config.json")
     model_type = settings.get("model_type") or "timm"
     if reason := _why_no_detector(model_type, weights):  # its backbone may still serve
-        return Checkpoint(source, rename(source, weights, _RESNET), why_no_config=reason)
+        renames = _DINOV2 if model_type == "dinov2" else _RESNET
+        return Checkpoint(source, rename(source, weights, renames), why_no_config=reason)
     weights = _join_projections(rename(source, weights, _RENAMES[model_type]))
 
     num_rows = classifier_rows(weights) - (model_type == "detr")

@@ -10,7 +10,7 @@ from dab_mm.detection.detector import TransformerDetector
 from dab_mm.layers.tokens import Memory, padding_mask
 from dab_mm.registry import PartConfig, build_part
 
-_NO_OBJECT_LOGIT = -30.0
+NO_OBJECT_LOGIT = -30.0
 
 
 class Proposals(NamedTuple):
@@ -77,7 +77,7 @@ class AnchorDetector(TransformerDetector):
         losses = head.loss(hidden[:, :, num_noisy:], references[:, :, num_noisy:], samples)
         if noisy is not None:
             logits, boxes = head(hidden[:, :, :num_noisy], references[:, :, :num_noisy])
-            logits = logits.masked_fill(noisy.padding[..., None], _NO_OBJECT_LOGIT)
+            logits = logits.masked_fill(noisy.padding[..., None], NO_OBJECT_LOGIT)
             losses |= _prefixed("dn_", head.loss_by_feat(logits, boxes, samples, noisy.pairs))
         if proposals is not None:
             logits, boxes = proposals.logits[None], proposals.boxes[None]

@@ -31,6 +31,8 @@ class SetHead(nn.Module):
         aux_loss: Train every decoder layer's predictions, not only the last one's.
         sync_cls_avg_factor: Divide the class loss by the number of boxes averaged across
             processes, as the box losses are, rather than by this process's own.
+        matches_per_box: Match each true box to so many queries, where there are enough. More than
+            one trains faster, and leaves duplicates for NMS to remove.
         test_cfg: `max_per_img` detections are reported. With `nms_iou`, which the papers don't
             use, those that overlap a better one of their class by more than that are dropped.
     """
@@ -44,13 +46,20 @@ class SetHead(nn.Module):
         embed_dims: int = 256,
         aux_loss: bool = True,
         sync_cls_avg_factor: bool = True,
+        matches_per_box: int = 1,
         train_cfg: PartConfig | None = None,
         test_cfg: PartConfig | None = None,
     ) -> None:
         super().__init__()
         assigner = (train_cfg or {}).get("assigner")
         self.criterion = SetLoss(
-            num_classes, loss_cls, loss_bbox, loss_iou, assigner, sync_cls_avg_factor
+            num_classes,
+            loss_cls,
+            loss_bbox,
+            loss_iou,
+            assigner,
+            sync_cls_avg_factor,
+            matches_per_box,
         )
         self.num_classes = num_classes
         self.embed_dims = embed_dims

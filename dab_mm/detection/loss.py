@@ -33,6 +33,7 @@ class SetLoss(nn.Module):
         loss_iou: PartConfig,
         assigner: PartConfig | None,
         sync_cls_avg_factor: bool,
+        matches_per_box: int = 1,
     ) -> None:
         super().__init__()
         loss_cls = dict(loss_cls)
@@ -46,6 +47,7 @@ class SetLoss(nn.Module):
         self.loss_iou = build_part(loss_iou)
         self.match_costs = TASK_UTILS.build(assigner).match_costs if assigner else None
         self.sync_cls_avg_factor = sync_cls_avg_factor
+        self.matches_per_box = matches_per_box
 
     def forward(
         self,
@@ -90,7 +92,9 @@ class SetLoss(nn.Module):
         scales = upload([box_scale(sample) for sample in samples], pred_boxes)
         pred_corners = bbox_cxcywh_to_xyxy(pred_boxes) * scales[:, None]
         if pairs is None:
-            matches = match(pred_logits, pred_corners, samples, self.match_costs)
+            matches = match(
+                pred_logits, pred_corners, samples, self.match_costs, self.matches_per_box
+            )
         else:
             layers = torch.arange(num_layers, device=pred_logits.device)
             matches = Matches(*torch.broadcast_tensors(layers[:, None], *pairs))

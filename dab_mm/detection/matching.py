@@ -31,10 +31,16 @@ class Matches(NamedTuple):
 
 @torch.no_grad()
 def match(
-    pred_logits: Tensor, pred_corners: Tensor, samples: list[DetDataSample], match_costs: MatchCosts
+    pred_logits: Tensor,
+    pred_corners: Tensor,
+    samples: list[DetDataSample],
+    match_costs: MatchCosts,
+    matches_per_box: int = 1,
 ) -> Matches:
     """Match `pred_logits` [L, B, Q, C] and `pred_corners` [L, B, Q, 4], in pixels, to the samples'
     true boxes. `match_costs` are MMDetection's.
+
+    Each box gets `matches_per_box` queries, or fewer if the image's boxes would need more than Q.
     """
     num_layers, _, num_queries, _ = pred_logits.shape
     gt_counts = [len(sample.gt_instances) for sample in samples]
@@ -44,12 +50,19 @@ def match(
 
     matches, first_gt = [], 0
     for image, layer_costs in enumerate(costs_by_image):
-        assignments = list(map(linear_sum_assignment, layer_costs))
+        copies = max(1, min(matches_per_box, num_queries // max(1, gt_counts[image])))
+        assignments = [_assign(cost, copies) for cost in layer_costs]
         query, gt = np.stack(assignments, 1)
         layer = np.indices(query.shape)[0]
         matches.append(np.stack([layer, np.full_like(query, image), query, gt + first_gt]))
         first_gt += gt_counts[image]
     return Matches(*upload(np.concatenate(matches, -1), pred_logits, torch.long))
+
+
+def _assign(cost: np.ndarray, copies: int) -> tuple[np.ndarray, np.ndarray]:
+    """The cheapest pairs of a query and a box in `cost` [Q, G], with `copies` of each box."""
+    query, copy = linear_sum_assignment(cost.repeat(copies, 1) if copies > 1 else cost)
+    return query, copy // copies
 
 
 def _costs_at_once(

@@ -19,19 +19,24 @@ from dab_mm.layers.conditional_attention import (
 from dab_mm.layers.deformable_attention import MultiScaleDeformableAttention
 from dab_mm.layers.deformable_conv import ModulatedDeformConv
 from dab_mm.layers.deformable_encoder import DeformableEncoder
+from dab_mm.layers.dinov2 import DINOv2
 from dab_mm.layers.encoder import ScaledPositionEncoder, TransformerEncoder
 from dab_mm.layers.feedforward import FFN, MLP, Dropout, Linear
+from dab_mm.layers.frozen import FrozenBackbones
 from dab_mm.layers.position import SinePositionalEncoding
 from dab_mm.layers.resnet import ResNet
 from dab_mm.layers.tokens import ImageTokens, PyramidTokens
+from dab_mm.layers.top_down_neck import TopDownNeck
 
 __all__ = [
     "FFN",
     "MLP",
     "ConditionalCrossAttention",
     "ConditionalSelfAttention",
+    "DINOv2",
     "DeformableEncoder",
     "Dropout",
+    "FrozenBackbones",
     "ImageTokens",
     "Linear",
     "ModulatedDeformConv",
@@ -42,5 +47,6 @@ __all__ = [
     "ResNet",
     "ScaledPositionEncoder",
     "SinePositionalEncoding",
+    "TopDownNeck",
     "TransformerEncoder",
 ]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dab_mm.layers.deformable_attention import MultiScaleDeformableAttention
@@ -47,18 +48,27 @@ class DeformableLayer(nn.Module):
 
 @MODELS.register_module()
 class DeformableEncoder(nn.Module):
-    """Each token attends to points around its own centre."""
+    """Each token attends to points around its own centre.
 
-    def __init__(self, num_layers: int, layer_cfg: PartConfig) -> None:
+    Args:
+        first_level: The tokens of finer levels are attended to, but not updated. The finest level
+            has three quarters of all tokens.
+    """
+
+    def __init__(self, num_layers: int, layer_cfg: PartConfig, first_level: int = 0) -> None:
         super().__init__()
+        self.first_level = first_level
         layers = [DeformableLayer(**layer_cfg) for _ in range(num_layers)]
         self.layers: Any = nn.ModuleList(layers)
         self.embed_dims = layers[0].attention.embed_dims
         self.num_levels = layers[0].attention.num_levels
 
     def forward(self, tokens: PyramidTokens) -> PyramidTokens:
-        content, centres = tokens.content, tokens.centres()
+        first = sum(height * width for height, width in tokens.sizes[: self.first_level])
+        position, centres = tokens.position[:, first:], tokens.centres()[:, first:]
+        content = tokens.content
         for layer in self.layers:
             values = layer.attention.project(content, tokens.padding)
-            content = layer(values, tokens.sizes, content, tokens.position, centres)
+            updated = layer(values, tokens.sizes, content[:, first:], position, centres)
+            content = torch.cat([content[:, :first], updated], 1) if self.first_level else updated
         return tokens._replace(content=content)
