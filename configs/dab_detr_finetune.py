@@ -3,7 +3,13 @@ _base_ = "dab_deformable_detr_r50.py"
 
 # With --data, the image size, the batch and the steps below give way to ones that suit the data,
 # unless you set them.
-plan_for_data = True
+plan_for_data = dict(
+    recipe="dab_detr_finetune",
+    small_object_side=16,
+    min_pixels=320 * 240,
+    max_pixels_on_cpu=448 * 336,
+    batch_size_on_gpu=8,
+)
 
 width = 128
 attention = dict(embed_dims=width, num_heads=4)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dab_mm.apis.results import Detections, Tracks
     from dab_mm.apis.tracker import Tracker
     from dab_mm.commands.evaluate import evaluate
+    from dab_mm.commands.training import train
 
 __all__ = [
     "Detections",
@@ -26,6 +27,7 @@ __all__ = [
     "empty_cache",
     "evaluate",
     "load_model",
+    "train",
 ]
 __version__ = "0.1.0"
 
@@ -33,6 +35,7 @@ _LAZY_NAMES = {
     "empty_cache": "apis.memory",
     "evaluate": "commands.evaluate",
     "load_model": "apis.models",
+    "train": "commands.training",
     "Detections": "apis.results",
     "Detector": "apis.detector",
     "Tracker": "apis.tracker",

@@ -15,6 +15,14 @@ CONFIG_DIR = (
 )
 
 
+def names_a_config(model: str | Path) -> bool:
+    """Rather than a checkpoint. A bare word that is no file is taken for a config's name."""
+    path = Path(model)
+    is_bare_word = path.stem == str(model) and not path.exists()
+    is_ours = (CONFIG_DIR / f"{model}.py").is_file()
+    return path.suffix in (".py", ".json", ".yaml", ".yml") or is_ours or is_bare_word
+
+
 def read_config(config: str | Path) -> Config:
     """Read a config file, or one of ours by its bare name, such as ``dab_detr_r50``."""
     for path in (Path(config), CONFIG_DIR / f"{config}.py"):

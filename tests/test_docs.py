@@ -13,6 +13,7 @@ import dab_mm.apis.models  # noqa: F401  (before `read_config` is replaced)
 from dab_mm.cli import main
 from dab_mm.config_files import CONFIG_DIR, read_config
 from dab_mm.data.images import images_in
+from dab_mm.training.budget import Timing
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 needs_onnx = pytest.mark.skipif(not find_spec("onnxscript"), reason="needs the export extra")
@@ -24,7 +25,7 @@ def brief_runs(checkpoints, monkeypatch):
     pretrained = dict(type="Pretrained", checkpoint=str(checkpoints("detr_r50")))
 
     def brief(name):
-        if "work_dirs" in name:
+        if "work_dirs" in name or "_base_" in name:
             return read_config(name)
         cfg = small_config(Path(name).stem)
         cfg.model.backbone.init_cfg = None if "tracker" in cfg.model else pretrained
@@ -36,6 +37,9 @@ def brief_runs(checkpoints, monkeypatch):
 
     monkeypatch.setattr("dab_mm.config_files.read_config", brief)
     monkeypatch.setattr("dab_mm.training.plan.CPU_STEPS", 4)
+    monkeypatch.setattr("dab_mm.training.starting.PRETRAINED_DETECTOR", pretrained["checkpoint"])
+    monkeypatch.setattr("dab_mm.training.trial.MIN_AP_OF_KNOWN_OBJECTS", 0)
+    monkeypatch.setattr("dab_mm.training.preparing.time_run", lambda *_: Timing(0, 10**4, 10**4))
 
 
 @pytest.mark.parametrize(
@@ -43,7 +47,12 @@ def brief_runs(checkpoints, monkeypatch):
     [
         *("README", "docs/commands", "docs/inputs", "docs/scores", "docs/checkpoints"),
         *("docs/models", "docs/contributing", "docs/data", "docs/reliability"),
-        *("docs/training", "docs/tracking", pytest.param("docs/export", marks=needs_onnx)),
+        *(
+            "docs/finetuning",
+            "docs/training",
+            "docs/tracking",
+            pytest.param("docs/export", marks=needs_onnx),
+        ),
     ],
 )
 def test_examples_run(page, checkpoints, shapes, moving_shapes, request, tmp_path, monkeypatch):
@@ -59,7 +68,7 @@ def test_examples_run(page, checkpoints, shapes, moving_shapes, request, tmp_pat
     text = re.sub(r"work_dirs/\S+\.png|photo\.jpg", image, text)
     text = text.replace('"labels.json"', repr(str(shapes)))
     text = text.replace("MOT17-09-FRCNN", "sequence")
-    if re.search(r"train(\.py)? \S+ --data", text):
+    if re.search(r"train(\.py)?( \S+)? --data", text):
         request.getfixturevalue("brief_runs")
 
     monkeypatch.chdir(tmp_path)

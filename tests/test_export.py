@@ -38,6 +38,7 @@ OTHERS = [
     "conditional_detr_r50",
     "dab_detr_r50_dc5_3patterns",
     "dab_deformable_detr_r50",
+    "dab_dinov2_finetune",
 ]
 
 

@@ -15,6 +15,12 @@ if TYPE_CHECKING:
 def add_train_arguments(parser: ArgumentParser) -> None:
     _add_shared_arguments(parser)
     add = parser.add_argument
+    add(
+        "model",
+        nargs="?",
+        help="a config's file or name, or a checkpoint to fine-tune; default: chosen for the data",
+    )
+    add("--minutes", type=float, metavar="N", help="the time to take; default: 12, or a config's")
     add("--classes", nargs="+", metavar="NAME", help="train on only these classes of the data")
     add("--auto-scale-lr", action="store_true", help="scale the rate with the total batch size")
     add("--resume", nargs="?", const="auto", help="from this checkpoint, or from the latest")
@@ -24,6 +30,7 @@ def add_train_arguments(parser: ArgumentParser) -> None:
 def add_test_arguments(parser: ArgumentParser) -> None:
     _add_shared_arguments(parser)
     add = parser.add_argument
+    add("config", help="a file, or the name of one of ours, such as dab_detr_r50")
     add("checkpoint", help=CHECKPOINT_HELP)
     add("--out", type=Path, help="write the predictions to this .pkl file")
     add("--show", action="store_true", help="show the predictions in a window")
@@ -35,7 +42,6 @@ def add_test_arguments(parser: ArgumentParser) -> None:
 
 def _add_shared_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("config", help="a file, or the name of one of ours, such as dab_detr_r50")
     add(
         "--data",
         type=Path,
@@ -43,7 +49,7 @@ def _add_shared_arguments(parser: ArgumentParser) -> None:
         help="COCO, YOLO, Pascal VOC or MOTChallenge data: sets paths and classes",
     )
     add_val_share(parser)
-    add("--work-dir", help="for logs and checkpoints; default: work_dirs/CONFIG")
+    add("--work-dir", help="for logs and checkpoints; default: work_dirs/CONFIG or DATA")
     add("--short-side", type=count, metavar="N", help="scale all image sizes; tests get side N")
     add("--precision", choices=["fp32", "bf16"], help="on any device; default: the config's")
     add("--max-detections", type=count, metavar="N", help="to report and to score, in an image")
@@ -63,10 +69,10 @@ def _add_shared_arguments(parser: ArgumentParser) -> None:
 def run_train(arguments: Namespace) -> None:
     from dab_mm.commands.conclusion import conclude
     from dab_mm.commands.running import train
-    from dab_mm.config_files import read_config
 
-    options = _options(arguments, auto_scale_lr=arguments.auto_scale_lr, classes=arguments.classes)
-    runner = train(read_config(arguments.config), options, arguments.resume)
+    names = ("minutes", "classes", "auto_scale_lr")
+    options = _options(arguments, **{name: getattr(arguments, name) for name in names})
+    runner = train(arguments.model, options, arguments.resume)
     if summary := conclude(runner):
         print(summary)
 

@@ -1,7 +1,6 @@
 """``dab-mm train`` and ``dab-mm test``."""
 
 from contextlib import ExitStack, nullcontext
-from dataclasses import replace
 from pathlib import Path
 
 from mmdet.evaluation import DumpDetResults
@@ -19,17 +18,15 @@ from dab_mm.errors import InputError
 from dab_mm.outputs import Outputs
 from dab_mm.training.config import Options, final_config
 from dab_mm.training.data_folder import log_summary
-from dab_mm.training.runner import LATEST, Runner
-from dab_mm.training.work_folder import POINTER
+from dab_mm.training.preparing import Model, training_config
+from dab_mm.training.runner import Runner
 
 
-def train(config: Config, options: Options, resume: str | None = None) -> Runner:
+def train(model: Model, options: Options, resume: str | None = None) -> Runner:
     """Train, and return the runner. `resume` is as for `Runner.start_from`."""
-    if resume == LATEST and not options.work_dir and _is_in_its_work_folder(config):
-        options = replace(options, work_dir=Path(config.filename).parent)
     with ExitStack() as lock:
         with reading_once():
-            runner = _build_runner(final_config(config, options))
+            runner = _build_runner(training_config(model, options, resume))
             runner.start_from(resume)
             lock.enter_context(runner.locked())
             runner.check_inputs()
@@ -43,13 +40,6 @@ def train(config: Config, options: Options, resume: str | None = None) -> Runner
                 runner.logger.warning("Interrupted. To go on, repeat the command with --resume")
             raise
     return runner
-
-
-def _is_in_its_work_folder(config: Config) -> bool:
-    """A saved config's `work_dir` is where the folder was, before it was moved or copied."""
-    return bool(config.filename and config.get("work_dir")) and (
-        Path(config.filename).with_name(POINTER).exists()
-    )
 
 
 def test(

@@ -102,6 +102,10 @@ class CocoFile(COCO):
         """Where the image should lie. Labels can be scored without their images, so it may not."""
         return self.image_folder / self.image_names[image_id]
 
+    def keep_images(self, ids: Collection) -> None:
+        """Forget the other images, and their boxes."""
+        self._keep(set(ids), self.cats)
+
     def keep_classes(self, names: Sequence[str]) -> None:
         """Forget the other classes, and their boxes."""
         self._keep(self.imgs, match_classes(self.class_names, dict(enumerate(names))))

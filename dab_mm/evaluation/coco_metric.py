@@ -37,7 +37,7 @@ class CocoMetric(evaluation.CocoMetric):
 
     Its usual box metrics come from a faster scorer. With another `max_detections`, for a class
     in an image, than COCO's, only those are reported. `ann_file`, `split` and `val_share` are as
-    `CocoFile` takes them.
+    `CocoFile` takes them. With `classes`, the file's other classes are left out on purpose.
     """
 
     comparison: Comparison | None = None  # of the latest scoring, in the main process
@@ -48,10 +48,13 @@ class CocoMetric(evaluation.CocoMetric):
         max_detections: int = COCO_MAX_DETECTIONS,
         split: str | None = None,
         val_share: float = 0,
+        classes: Sequence[str] | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
         self._coco_api, self.max_detections = CocoFile(ann_file, split, val_share), max_detections
+        if classes:
+            self._coco_api.keep_classes(classes)
         self._true_classes = self._coco_api.class_names  # before the model's own are added
 
     def compute_metrics(self, results: list[tuple[dict, dict]]) -> dict[str, float]:

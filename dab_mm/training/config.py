@@ -28,7 +28,7 @@ from dab_mm.data.config_parts import (
 from dab_mm.data.inference_pipeline import ensure_test_pipeline, has_files
 from dab_mm.errors import InputError, some_of
 from dab_mm.training.data_folder import choose_classes, classes_of, set_classes, use_data_folder
-from dab_mm.training.plan import Plan
+from dab_mm.training.plan import Plan, Rules
 
 # What other trainers call them. At the top of a config, nothing would read these.
 _MEANT = {
@@ -48,6 +48,7 @@ class Options:
     val_share: float | None = None
     classes: Sequence[str] | None = None
     work_dir: str | Path | None = None
+    minutes: float | None = None
     short_side: int | None = None
     max_detections: int | None = None
     precision: str | None = None
@@ -80,11 +81,12 @@ def final_config(config: Config, options: Options, checkpoint: Checkpoint | None
 
     # Only a size that differs from this one was chosen for a later test.
     cfg.setdefault("written_size", inference_size(config))
-    is_planned = cfg.pop("plan_for_data", False)
+    planned = cfg.pop("plan_for_data", None)
+    rules = Rules(**planned) if planned else None
     if checkpoint:
-        size, settings = _as_trained(cfg, checkpoint, is_planned)
-    elif is_planned and options.data:
-        plan = Plan(cfg, overrides.keys())
+        size, settings = _as_trained(cfg, checkpoint, rules)
+    elif rules and options.data:
+        plan = Plan(cfg, rules, overrides.keys())
         size = plan.image_size(options.short_side)
         settings = plan.settings(size)
     else:
@@ -97,8 +99,17 @@ def final_config(config: Config, options: Options, checkpoint: Checkpoint | None
     _override(cfg, overrides)  # the sizes among them were scaled with the rest
     if classes := classes_of(cfg, stage, checkpoint.classes if checkpoint else None):
         set_classes(cfg, classes)
+    if not checkpoint:
+        _score_the_start(cfg)
     _apply_flags(cfg, options)
     return cfg
+
+
+def _score_the_start(cfg: Config) -> None:
+    """Then ``best.pth`` is never worse than the weights that the run started from."""
+    keeps_best = "dab_mm.BestCheckpointHook" in map(type_of, cfg.get("custom_hooks") or ())
+    if keeps_best and cfg.get("load_from") and "max_iters" in cfg.train_cfg:
+        cfg.train_cfg.setdefault("val_begin", 0)
 
 
 def _for_stages_in_use(cfg: Config, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,7 +152,7 @@ def _prepare_images_as_for(checkpoint: Checkpoint, cfg: Config) -> None:
 
 
 def _as_trained(
-    cfg: Config, checkpoint: Checkpoint, is_planned: bool
+    cfg: Config, checkpoint: Checkpoint, rules: Rules | None
 ) -> tuple[Size | None, dict[str, Any]]:
     """The image size to test at, and the settings that a plan chose in training."""
     size = inference_size(cfg)
@@ -152,7 +163,7 @@ def _as_trained(
     written = [tuple(stored.get("written_size") or ()), *image_sizes(stored.get("test_pipeline"))]
     if size and (_is_one_of_ours(cfg) or size in written):
         size = inference_size(stored) or size
-    return size, Plan.chosen_in(stored, cfg) if is_planned else {}
+    return size, Plan.chosen_in(stored, cfg, rules) if rules else {}
 
 
 def _resize(cfg: Config, size: Size | None, short_side: int | None) -> None:
@@ -180,10 +191,14 @@ def _apply_flags(cfg: Config, options: Options) -> None:
         cfg.auto_scale_lr.enable = True
     if options.tta:
         _use_test_time_augmentation(cfg, options.max_detections)
-    usual_work_dir = Path("work_dirs", Path(cfg.filename or "run").stem)
-    cfg.work_dir = str(options.work_dir or cfg.get("work_dir") or usual_work_dir)
+    cfg.work_dir = str(work_dir_of(cfg, options))
     cfg.launcher = options.launcher
     cfg.setdefault("runner_type", "dab_mm.Runner")
+
+
+def work_dir_of(cfg: Config, options: Options) -> str | Path:
+    named = options.work_dir or options.overrides.get("work_dir") or cfg.get("work_dir")
+    return named or Path("work_dirs", Path(cfg.filename or "run").stem)
 
 
 def _count_detections(cfg: Config, count: int) -> None:

@@ -81,6 +81,7 @@ def _use_images(cfg: Config, stage: str, dataset: Settings, source: Settings) ->
     if stage != "train":
         _set_metric(cfg, stage, "CocoMetric", {"metric": "bbox"})
         _replace_labels(cfg[f"{stage}_evaluator"], source)
+        cfg[f"{stage}_evaluator"].pop("classes", None)  # they were chosen among other data's
 
 
 def _replace_labels(part: Settings, source: Settings) -> None:
@@ -177,7 +178,11 @@ def choose_classes(cfg: Config, names: Sequence[str]) -> None:
     chosen = match_classes({name: name for name in names}, {name: name for name in classes})
     if unknown := [name for name in names if name not in chosen]:
         raise InputError(f"the data has no class {some_of(unknown)}, but {some_of(classes, 100)}")
-    set_classes(cfg, tuple(name for name in classes if name in chosen.values()))
+    classes = tuple(name for name in classes if name in chosen.values())
+    set_classes(cfg, classes)
+    for evaluator in dicts_in([cfg.get("val_evaluator"), cfg.get("test_evaluator")]):
+        if type_of(evaluator) == "dab_mm.CocoMetric":
+            evaluator["classes"] = classes
 
 
 def log_summary(cfg: Config) -> None:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ import torch
 from mmengine.runner import IterBasedTrainLoop, Runner
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
+
+from dab_mm.layers.frozen import REMEMBERED_IMAGES
 
 _DATA, _MODEL = range(2)  # the two streams of random numbers in a step
 _LOADER_SETTINGS = (
@@ -21,10 +23,18 @@ _LOADER_SETTINGS = (
 class ResumableLoop(IterBasedTrainLoop):
     """mmengine's loop, which a resumed run enters at its step without reading the batches before.
 
-    It gets the batches of an uninterrupted run, with any number of workers.
+    It gets the batches of an uninterrupted run, with any number of workers. With
+    `val_begin=0`, it scores the weights that it starts from too.
+
+    Args:
+        echoes: Train so many times on each batch, some dozens of steps apart (Choi et al., arXiv
+            1907.05550). `FrozenBackbones` computes only the first.
     """
 
-    def __init__(self, runner: Runner, dataloader: DataLoader | dict, **settings: Any) -> None:
+    def __init__(
+        self, runner: Runner, dataloader: DataLoader | dict, echoes: int = 1, **settings: Any
+    ) -> None:
+        self.echoes = echoes
         diff_rank_seed = runner._randomness_cfg.get("diff_rank_seed", False)
         loader = runner.build_dataloader(dataloader, runner.seed, diff_rank_seed)
         # mmengine would start its workers on the first batches.
@@ -34,6 +44,8 @@ class ResumableLoop(IterBasedTrainLoop):
     def run(self) -> nn.Module:
         self.runner.call_hook("before_train")
         self.runner.call_hook("before_train_epoch")
+        if self.iter == 0 and is_due_for_validation(self.runner):
+            self.runner.val_loop.run()
         for batch in self._remaining_batches():
             self.runner.model.train()
             seed_all(self.runner.seed, self.runner.rank, self.iter, _MODEL)
@@ -47,10 +59,18 @@ class ResumableLoop(IterBasedTrainLoop):
         return self.runner.model
 
     def _remaining_batches(self) -> DataLoader:
-        steps = islice(enumerate(self._batch_indices()), self.iter, self.max_iters)
+        steps = islice(self._echoed_batches(), self.iter, self.max_iters)
         batches = _SeededBatches(self.dataloader, self.runner.seed, self.runner.rank)
         settings = {name: getattr(self.dataloader, name) for name in _LOADER_SETTINGS}
         return DataLoader(batches, batch_size=None, sampler=steps, collate_fn=_same, **settings)
+
+    def _echoed_batches(self) -> Iterator[tuple[int, list[int]]]:
+        """Each step's batch: its number, which seeds the augmentation, and its images."""
+        batches = enumerate(self._batch_indices())
+        _, images = first = next(batches)
+        batches = chain([first], batches)
+        while True:
+            yield from list(islice(batches, echo_window(len(images)))) * self.echoes
 
     def _batch_indices(self) -> Iterator[list[int]]:
         batch_sampler = self.dataloader.batch_sampler
@@ -66,10 +86,15 @@ class _SeededBatches(Dataset):
         self.dataset, self.collate = loader.dataset, loader.collate_fn
         self.seed, self.rank = seed, rank
 
-    def __getitem__(self, step_and_indices: tuple[int, list[int]]) -> Any:
-        step, indices = step_and_indices
-        seed_all(self.seed, self.rank, step, _DATA)
+    def __getitem__(self, number_and_indices: tuple[int, list[int]]) -> Any:
+        number, indices = number_and_indices
+        seed_all(self.seed, self.rank, number, _DATA)
         return self.collate([self.dataset[index] for index in indices])
+
+
+def echo_window(batch_size: int) -> int:
+    """The number of batches after which each comes again."""
+    return max(1, REMEMBERED_IMAGES // batch_size)
 
 
 def _same(batch: Any) -> Any:

@@ -1,7 +1,8 @@
-"""The settings of `dab_detr_finetune` that depend on the data and on the device."""
+"""The settings of a fine-tuning recipe that depend on the data and on the device."""
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,22 +10,39 @@ from mmengine import Config
 from mmengine.device import get_device
 
 from dab_mm.config_files import read_config
+from dab_mm.data.coco_file import CocoFile
 from dab_mm.data.config_parts import Size, datasets_of, inference_size, with_short_side
 from dab_mm.detection.matching import MAX_PLANNED_QUERIES
 from dab_mm.errors import InputError
 from dab_mm.training.data_folder import labels_of
 
-RECIPE = "dab_detr_finetune"
-SMALL_OBJECT_SIDE = 16  # pixels that the smallest tenth of the objects should reach
-MIN_PIXELS, MAX_PIXELS_ON_CPU, MAX_PIXELS_ON_GPU = 320 * 240, 448 * 336, 1024 * 768
-# On a CPU, so many steps at the fewest pixels take about 10 minutes on 2 cores.
+MAX_PIXELS_ON_GPU = 1024 * 768
+# For a recipe that is not timed. On a CPU, so many steps take at most 10 minutes on 2 cores.
 CPU_STEPS, CPU_BATCH, STEP_OVERHEAD_IN_PIXELS = 1100, 2, 30_000
-SMALL_DATASET_IMAGES = 500  # images; the schedule grows in proportion to any more
-GPU_BATCH, GPU_WORKERS, GPU_EPOCHS, MAX_EPOCHS = 8, 4, 50, 200
+SMALL_DATASET_IMAGES = 500  # the schedule grows in proportion to any more
+GPU_WORKERS, GPU_EPOCHS, MAX_EPOCHS = 4, 50, 200
 VALIDATIONS = 4
 SPARE_QUERIES = 1.5
 
 _QUERIES, _DETECTIONS = "model.num_queries", "model.test_cfg.max_per_img"
+
+
+@dataclass(frozen=True)
+class Rules:
+    """A config's `plan_for_data`."""
+
+    recipe: str  # the config whose values the plan may replace
+    # The pixels that the smallest tenth of the objects should reach. Without it, the model is a
+    # trained one, and keeps its image size and its queries.
+    small_object_side: int | None = None
+    min_pixels: int = 0
+    max_pixels_on_cpu: int = 0
+    batch_size_on_gpu: int | None = None
+    echoes_on_cpu: int | None = None
+    # The run lasts `epochs`, or `min_steps` if that is more, but at most `minutes`.
+    minutes: float | None = None
+    epochs: int = 0
+    min_steps: int = 0
 
 
 class Plan:
@@ -35,9 +53,9 @@ class Plan:
     them: the intervals from the number of steps, and that from the batch and the image size.
     """
 
-    def __init__(self, cfg: Config, overridden: Collection[str]) -> None:
-        self._cfg, self._overridden = cfg, overridden
-        self._recipe = read_config(RECIPE)
+    def __init__(self, cfg: Config, rules: Rules, overridden: Collection[str]) -> None:
+        self._cfg, self._rules, self._overridden = cfg, rules, overridden
+        self._recipe = read_config(rules.recipe)
         self._on_cpu = get_device() == "cpu"
         self._chosen: dict[str, Any] = {}
         self._data = labels_of(datasets_of(cfg, "train")[0])
@@ -50,33 +68,38 @@ class Plan:
         }
 
     @staticmethod
-    def chosen_in(stored: Mapping[str, Any], cfg: Config) -> dict[str, Any]:
+    def chosen_in(stored: Mapping[str, Any], cfg: Config, rules: Rules) -> dict[str, Any]:
         """What a plan chose for the model of the `stored` config, and `cfg` leaves open."""
-        recipe = read_config(RECIPE)
+        recipe = read_config(rules.recipe)
         return {
             path: _at(stored, path)
             for path in (_QUERIES, _DETECTIONS)
             if _at(cfg, path) == _at(recipe, path) and _at(stored, path)
         }
 
-    def image_size(self, short_side: int | None) -> Size:
+    def image_size(self, short_side: int | None) -> Size | None:
         """The long and the short side, in the proportions of the data's usual image."""
         written = inference_size(self._cfg)
+        if not self._rules.small_object_side:
+            return written
         if written and (written != inference_size(self._recipe) or not self._sizes):
             return with_short_side(written, short_side) if short_side else written
         short, long = np.median([sorted(size) for size in self._sizes.values()], 0)
         factor = short_side / short if short_side else math.sqrt(self._pixels() / (long * short))
         return round(long * factor), round(short * factor)
 
-    def settings(self, size: Size) -> dict[str, Any]:
+    def settings(self, size: Size | None) -> dict[str, Any]:
         """The values for images of `size`, by dotted path."""
-        self._plan_queries()
-        batch_size = self._choose(
-            "train_dataloader.batch_size", None if self._on_cpu else GPU_BATCH
-        )
+        if self._rules.small_object_side:
+            self._plan_queries()
+        gpu_batch_size = None if self._on_cpu else self._rules.batch_size_on_gpu
+        batch_size = self._choose("train_dataloader.batch_size", gpu_batch_size)
         self._choose("train_dataloader.num_workers", None if self._on_cpu else GPU_WORKERS)
         if "max_iters" in self._cfg.train_cfg:
+            self._choose("train_cfg.echoes", self._rules.echoes_on_cpu if self._on_cpu else None)
             steps = self._choose("train_cfg.max_iters", self._steps(size, batch_size))
+            if self._rules.minutes and "train_cfg.max_iters" in self._chosen:
+                self._chosen["default_minutes"] = self._rules.minutes
             interval = self._choose("train_cfg.val_interval", math.ceil(steps / VALIDATIONS))
             between_saves = min(interval, math.ceil(steps / VALIDATIONS))
             self._choose("default_hooks.checkpoint.interval", between_saves)
@@ -98,26 +121,35 @@ class Plan:
         self._choose(_DETECTIONS, queries if queries > _at(self._recipe, _DETECTIONS) else None)
 
     def _pixels(self) -> float:
-        areas = {key: math.prod(size) for key, size in self._sizes.items()}
-        shares = [
-            box["bbox"][2] * box["bbox"][3] / areas[box["image_id"]]
-            for box in self._data.anns.values()
-            if box["image_id"] in areas
-        ]
-        wanted = SMALL_OBJECT_SIDE**2 / np.quantile(shares or [1], 0.1)
-        most = MAX_PIXELS_ON_CPU if self._on_cpu else MAX_PIXELS_ON_GPU
-        return max(MIN_PIXELS, min(wanted, most, np.median(list(areas.values()))))
+        rules = self._rules
+        wanted = (rules.small_object_side or 0) ** 2 / small_object_share(self._data)
+        most = rules.max_pixels_on_cpu if self._on_cpu else MAX_PIXELS_ON_GPU
+        usual = np.median([math.prod(size) for size in self._sizes.values()])
+        return max(rules.min_pixels, min(wanted, most, usual))
 
-    def _steps(self, size: Size, batch_size: int) -> int:
-        num_images = len(self._data.imgs)
-        if self._on_cpu:
-            step_cost = batch_size * (math.prod(size) + STEP_OVERHEAD_IN_PIXELS)
-            usual_cost = CPU_BATCH * (MIN_PIXELS + STEP_OVERHEAD_IN_PIXELS)
+    def _steps(self, size: Size | None, batch_size: int) -> int:
+        num_images, rules = len(self._data.imgs), self._rules
+        if rules.minutes:
+            steps = max(rules.min_steps, rules.epochs * num_images / batch_size)
+        elif self._on_cpu:
+            step_cost = batch_size * (math.prod(size or ()) + STEP_OVERHEAD_IN_PIXELS)
+            usual_cost = CPU_BATCH * (rules.min_pixels + STEP_OVERHEAD_IN_PIXELS)
             steps = CPU_STEPS * usual_cost / step_cost * max(1, num_images / SMALL_DATASET_IMAGES)
         else:
             steps = max(CPU_STEPS, GPU_EPOCHS * num_images / batch_size)
         steps = min(steps, MAX_EPOCHS * num_images / batch_size)
         return VALIDATIONS * math.ceil(steps / VALIDATIONS)
+
+
+def small_object_share(data: CocoFile) -> float:
+    """The share of their image's area that nine in ten objects reach."""
+    areas = {id: x["width"] * x["height"] for id, x in data.imgs.items() if x["width"]}
+    shares = [
+        box["bbox"][2] * box["bbox"][3] / areas[box["image_id"]]
+        for box in data.anns.values()
+        if box["image_id"] in areas
+    ]
+    return float(np.quantile(shares or [1], 0.1))
 
 
 def _at(config: Any, path: str) -> Any:

@@ -26,6 +26,7 @@ from dab_mm.data.reading import reading_once
 from dab_mm.errors import collecting_errors
 from dab_mm.registry import RUNNERS
 from dab_mm.training import console, resuming
+from dab_mm.training.class_rows import with_classes
 from dab_mm.training.loop import ResumableLoop
 from dab_mm.training.weights import LoadedWeights, skip_replaced_backbone
 from dab_mm.training.work_folder import WorkFolder
@@ -161,6 +162,8 @@ class Runner(runner.Runner):
     def load_checkpoint(self, filename: str, *unused: Any, **also_unused: Any) -> dict[str, Any]:
         """Load the tensors that fit. `WeightsHook` says or refuses the rest, when they are used."""
         checkpoint, self._checkpoint = self._read(str(filename)), None
+        if self._starts_training_from(checkpoint):
+            checkpoint = self._with_classes_of_data(checkpoint)
         meta = dict(checkpoint.contents.get("meta", {}))
         meta.pop("config", None)  # mmengine's `resume` would run this text
         contents = {**checkpoint.contents, "meta": meta, "state_dict": checkpoint.weights}
@@ -174,6 +177,19 @@ class Runner(runner.Runner):
         self._has_loaded = True
         self.logger.info(f"Loaded {filename}")
         return contents
+
+    def _starts_training_from(self, checkpoint: Checkpoint) -> bool:
+        is_first = self.loaded is None and checkpoint.source == self._load_from
+        return is_first and not self._resume and isinstance(self._train_loop, runner.BaseLoop)
+
+    def _with_classes_of_data(self, checkpoint: Checkpoint) -> Checkpoint:
+        classes = tuple(getattr(self.train_dataloader.dataset, "metainfo", {}).get("classes", ()))
+        if not (classes and checkpoint.classes) or classes == checkpoint.classes:
+            return checkpoint
+        origins = self.cfg.get("trial", {}).get("origins", {})
+        checkpoint, account = with_classes(checkpoint, self.bare_model, classes, origins)
+        self.logger.info(account)
+        return checkpoint
 
     def resume(self, filename: str, **settings: Any) -> None:
         checkpoint = self._read(filename)

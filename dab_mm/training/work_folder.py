@@ -57,11 +57,7 @@ class WorkFolder:
         return Path(os.path.relpath(path, self.path)).as_posix()
 
     def latest_checkpoint(self) -> Path | None:
-        if not (self.path / POINTER).is_file():
-            return None
-        named = Path((self.path / POINTER).read_text(errors="replace").strip())
-        # An absolute path, as mmengine writes it, is of wherever the folder was then.
-        return self.checkpoint_dir / named.name if named.is_absolute() else self.path / named
+        return latest_checkpoint(self.path, self.checkpoint_dir)
 
     def has_own_checkpoint(self) -> bool:
         """Whether the latest checkpoint is this run's, and not an earlier run's."""
@@ -136,6 +132,14 @@ class WorkFolder:
             files += [self.path / BEST, self.path / PLOT]
         for file in filter(Path.is_file, [*files, self.path / POINTER]):
             self.outputs.adopt(self.name_of(file))
+
+
+def latest_checkpoint(folder: Path, checkpoint_dir: Path) -> Path | None:
+    if not (folder / POINTER).is_file():
+        return None
+    named = Path((folder / POINTER).read_text(errors="replace").strip())
+    # An absolute path, as mmengine writes it, is of wherever the folder was then.
+    return checkpoint_dir / named.name if named.is_absolute() else folder / named
 
 
 def _holds(path: Path, text: str) -> bool:
