@@ -38,7 +38,7 @@ def test_the_cap_on_detections_is_printed_and_can_be_set(
     cap, expected, tmp_path, capsys, monkeypatch
 ):
     boxes = np.array([[10 * n, 0, 8, 8] for n in range(150)])
-    path, logged = write_coco(tmp_path / "coco.json", boxes.tolist()), []
+    path, logged = write_coco(tmp_path / "val.json", boxes.tolist()), []
     monkeypatch.setattr(
         "dab_mm.evaluation.coco_scores.print_log", lambda text, _: logged.append(text)
     )

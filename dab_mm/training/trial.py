@@ -33,8 +33,9 @@ MIN_AP_OF_KNOWN_OBJECTS = 0.25
 # A new class is made of the classes that have this share of the scores on its objects,
 MIN_SHARE = 0.1
 MIN_MEAN_SCORE = 0.05  # if those objects get at least this score, on average.
-# On a CPU, images are shrunk if their objects stay large and the AP holds.
-LARGE_OBJECT_SIDE, MIN_SHORT_SIDE, MAX_AP_LOST = 64, 400, 0.02
+# On a CPU, smaller images allow more steps. They are used if their objects stay large,
+LARGE_OBJECT_SIDE, MIN_SHORT_SIDE = 64, 400
+MAX_GROWTH_OF_ERROR = 1.15  # and if 1 - AP grows by so little that those steps win it back.
 
 Found = dict[Any, InstanceData]  # each image's detections, by its id
 Mixes = dict[Any, dict[int, float]]  # for a category's id, the share of each of the model's labels
@@ -77,7 +78,7 @@ def run_trial(checkpoint: Checkpoint, cfg: Config, dataset: dict, trained_rate: 
         if size and smaller:
             change_sizes(pipeline := copy.deepcopy(pipeline), size, smaller)
             found = _detect(model, pipeline, truth)
-            if _average_precision(truth, found, mixes) >= ap - MAX_AP_LOST:
+            if 1 - _average_precision(truth, found, mixes) <= MAX_GROWTH_OF_ERROR * (1 - ap):
                 short_side = min(smaller)
 
     origins = {
