@@ -8,7 +8,7 @@ plan_for_data = dict(
     min_pixels=448 * 336,
     max_pixels_on_cpu=640 * 480,
     echoes_on_cpu=3,
-    minutes=12,
+    minutes=13.5,
     epochs=40,
     min_steps=1000,
 )

@@ -2,7 +2,7 @@
 # are the checkpoint's, and the data and the time allowed decide the steps and the learning rate.
 _base_ = ["coco.py", "runtime.py"]
 
-plan_for_data = dict(recipe="_base_/finetune", minutes=12, epochs=12, min_steps=300)
+plan_for_data = dict(recipe="_base_/finetune", minutes=13.5, epochs=12, min_steps=300)
 
 resize = dict(type="Resize", scale=(1333, 800), keep_ratio=True)
 crop = dict(
