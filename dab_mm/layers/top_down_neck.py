@@ -1,6 +1,7 @@
 """A small feature pyramid, for wide maps that cost little to compute."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -32,7 +33,8 @@ class TopDownNeck(nn.Module):
             if outputs:
                 coarser = F.interpolate(outputs[0], scale_factor=2.0, mode="nearest")
                 x = x + coarser[:, :, : x.shape[2], : x.shape[3]]
-            outputs.insert(0, _on_cells(self.norms[level], x + conv_relu(x, self.convs[level])))
+            x = x + conv_relu(x, cast(nn.Conv2d, self.convs[level]))
+            outputs.insert(0, _on_cells(self.norms[level], x))
         return (*outputs, F.avg_pool2d(outputs[-1], 3, stride=2, padding=1))
 
 

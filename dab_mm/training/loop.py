@@ -66,11 +66,11 @@ class ResumableLoop(IterBasedTrainLoop):
 
     def _echoed_batches(self) -> Iterator[tuple[int, list[int]]]:
         """Each step's batch: its number, which seeds the augmentation, and its images."""
-        batches = enumerate(self._batch_indices())
-        _, images = first = next(batches)
-        batches = chain([first], batches)
+        indices = self._batch_indices()
+        first = next(indices)
+        batches = enumerate(chain([first], indices))
         while True:
-            yield from list(islice(batches, echo_window(len(images)))) * self.echoes
+            yield from list(islice(batches, echo_window(len(first)))) * self.echoes
 
     def _batch_indices(self) -> Iterator[list[int]]:
         batch_sampler = self.dataloader.batch_sampler

@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from time import monotonic
+from typing import TypeAlias
 
 from mmengine import Config
 
@@ -17,7 +18,7 @@ from dab_mm.training.runner import LATEST
 from dab_mm.training.starting import starting_config, with_trial_of_load_from
 from dab_mm.training.work_folder import POINTER, latest_checkpoint
 
-Model = Config | str | Path | None  # a config, a checkpoint, or left to us
+Model: TypeAlias = Config | str | Path | None  # a config, a checkpoint, or left to us
 
 _LENGTHS = {"train_cfg.max_iters", "train_cfg.max_epochs"}
 
