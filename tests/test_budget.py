@@ -24,13 +24,13 @@ def test_the_plan_fills_most_of_the_time_and_no_more(minutes, step, validation):
     cfg.train_cfg = dict(RECIPE["train_cfg"], val_begin=0)
     fit_into(minutes, cfg, Timing(10, step, validation), overridden=(), may_grow=True)
     steps, interval = cfg.train_cfg.max_iters, cfg.train_cfg.val_interval
-    passes = 1 + len([*range(interval, steps, interval), steps]) + 1
+    passes = 1 + len([*range(interval, steps, interval), steps])
     seconds = 10 + steps * step + passes * validation
     assert 0.8 * 60 * minutes < seconds < 60 * minutes
 
 
 def test_the_default_time_only_shortens_a_run_and_the_users_settings_stay():
-    for step, steps in [(0.01, 1000), (2.0, 324)]:
+    for step, steps in [(0.01, 1000), (2.0, 310)]:
         cfg = read_config("_base_/finetune")
         fit_into(12, cfg, Timing(10, step, 0), {"train_cfg.val_interval"}, may_grow=False)
         assert (cfg.train_cfg.max_iters, cfg.train_cfg.val_interval) == (steps, 250)

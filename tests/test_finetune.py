@@ -4,15 +4,19 @@ import json
 import math
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from mmdet.registry import TRANSFORMS
 
 from dab_mm import load_model
 from dab_mm.cli import main
+from dab_mm.commands import conclusion
 from dab_mm.config_files import read_config
+from dab_mm.evaluation.diagnosis import diagnose
 from dab_mm.training import plan
 from dab_mm.training.config import Options, final_config
+from dab_mm.training.runner import Runner
 
 TINY = [
     *("model.backbone.base_channels=4", "model.backbone.init_cfg=None"),
@@ -76,6 +80,17 @@ def test_a_run_keeps_its_best_and_reports_also_after_resuming(
     log = "".join(path.read_text() for path in tmp_path.glob("*/*.log"))
     for text in ("within 64x64, in batches of 2, for 12 steps", "coco/bbox_mAP_50", "| triangle"):
         assert text in log
+
+
+def test_the_best_validation_stands_in_for_an_equal_test(shapes, tmp_path, monkeypatch):
+    compared, tested, test = [], [], Runner.test
+    monkeypatch.setattr(Runner, "test", lambda runner: tested.append(test(runner)))
+    monkeypatch.setattr(conclusion, "diagnose", lambda x: compared.append(x) or diagnose(x))
+    run(shapes, tmp_path, 8)
+    assert not tested
+    run(shapes, tmp_path, 8, "--resume")  # which has no step left, and so no validation
+    assert len(tested) == 1 and len(compared[0].found) > 10
+    np.testing.assert_array_equal(compared[0].found, compared[1].found)
 
 
 def test_a_new_run_keeps_the_checkpoints_of_earlier_ones(shapes, tmp_path, capsys):

@@ -11,13 +11,14 @@ from dab_mm.checkpoints import native
 from dab_mm.checkpoints.checkpoint import Checkpoint
 from dab_mm.checkpoints.reading import read_checkpoint
 from dab_mm.commands.report import Report
-from dab_mm.data.config_parts import datasets_of, type_of
+from dab_mm.data.config_parts import datasets_of, is_tested_as_validated, type_of
 from dab_mm.data.inference_pipeline import has_files
 from dab_mm.evaluation.coco_metric import CocoMetric
 from dab_mm.evaluation.diagnosis import Comparison, diagnose
 from dab_mm.evaluation.report import Scores
 from dab_mm.training.best import BestCheckpointHook, history
 from dab_mm.training.console import only_warnings
+from dab_mm.training.rehearsal import agreed
 from dab_mm.training.runner import Runner
 from dab_mm.training.work_folder import BEST, PLOT, REPORT
 from dab_mm.visualization.curves import plot_training
@@ -77,7 +78,8 @@ def _assess_best(runner: Runner) -> tuple[Scores | None, Path | None]:
     folder = runner.work_folder
     barrier()
     best = read_checkpoint(folder.path / BEST)
-    comparison = _test(runner, best)
+    validated = _best_validation(runner) if is_tested_as_validated(runner.cfg) else None
+    comparison = validated if agreed(validated is not None) else _test(runner, best)
     if not (comparison and comparison.has_objects):
         return None, None
 
@@ -94,6 +96,10 @@ def _assess_best(runner: Runner) -> tuple[Scores | None, Path | None]:
     report = Report(folder.outputs, folder.outputs.free_folder(REPORT))
     report.write(diagnosis, Path(BEST), truth, lambda id: paths.get(id) or truth.image_path(id))
     return scores, report.page
+
+
+def _best_validation(runner: Runner) -> Comparison | None:
+    return next(hook for hook in runner.hooks if isinstance(hook, BestCheckpointHook)).comparison
 
 
 def _test(runner: Runner, checkpoint: Checkpoint) -> Comparison | None:

@@ -62,6 +62,12 @@ def datasets_of(config: Any, stage: str) -> list[Any]:
     return _unwrapped((config.get(f"{stage}_dataloader") or {}).get("dataset"))
 
 
+def is_tested_as_validated(config: Any) -> bool:
+    """Whether a test would only repeat a validation of the same weights."""
+    parts = ("dataloader", "evaluator")
+    return all(config.get(f"test_{part}") == config.get(f"val_{part}") for part in parts)
+
+
 def _unwrapped(dataset: Any) -> list[Any]:
     if not isinstance(dataset, dict):
         return []

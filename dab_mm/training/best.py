@@ -11,6 +11,8 @@ from mmengine.logging import print_log
 
 from dab_mm.checkpoints import native
 from dab_mm.checkpoints.reading import read_checkpoint
+from dab_mm.evaluation.coco_metric import CocoMetric
+from dab_mm.evaluation.diagnosis import Comparison
 from dab_mm.registry import HOOKS
 from dab_mm.training.runner import Runner
 from dab_mm.training.work_folder import BEST
@@ -30,6 +32,7 @@ class BestCheckpointHook(Hook):
     def __init__(self, metric: str = "coco/bbox_mAP") -> None:
         self.metric = metric
         self._best_score = -math.inf
+        self.comparison: Comparison | None = None  # of the best validation, if this process ran it
 
     def files_at_stake(self, runner: Runner) -> list[str]:
         return [BEST]
@@ -67,6 +70,9 @@ class BestCheckpointHook(Hook):
         if score >= self._best_score:
             self._best_score = score
             self._write(runner, best=(runner.iter, score))
+            match runner.val_evaluator.metrics:
+                case [CocoMetric(comparison=comparison)]:
+                    self.comparison = comparison
 
     def after_train(self, runner: Runner) -> None:
         if self._best_score == -math.inf:

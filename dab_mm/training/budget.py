@@ -16,6 +16,7 @@ from mmengine.optim import build_optim_wrapper
 from mmengine.runner import Runner
 
 from dab_mm.config_files import read_config
+from dab_mm.data.config_parts import is_tested_as_validated
 from dab_mm.data.reading import log_once
 from dab_mm.training.plan import VALIDATIONS
 from dab_mm.training.rehearsal import agreed, rehearsing
@@ -23,7 +24,7 @@ from dab_mm.training.rehearsal import agreed, rehearsing
 TIMED_SHARE, MAX_TIMED_SECONDS, MIN_TIMED_STEPS = 0.02, 30, 3
 TIMED_VALIDATION_BATCHES = 4
 UNTIMED_SECONDS = 20  # for Python's start, the runner's, saving and the report
-USABLE_SHARE = 0.94  # hooks take some time, and no machine keeps an even pace
+USABLE_SHARE = 0.9  # a real step takes longer than a timed one, with its hooks and its saving
 VALIDATION_SHARE = 0.1  # validations are made fewer until they fit in this
 MIN_TRAINING_SHARE = 0.2
 
@@ -99,7 +100,8 @@ def fit_into(
     num_validations = VALIDATIONS
     while num_validations > 1 and num_validations * timing.validation > VALIDATION_SHARE * seconds:
         num_validations -= 1
-    num_passes = num_validations + 1 + (cfg.train_cfg.get("val_begin") == 0)  # end and start
+    scores_start, tests = cfg.train_cfg.get("val_begin") == 0, not is_tested_as_validated(cfg)
+    num_passes = scores_start + num_validations + tests
     other_work = timing.setup + UNTIMED_SECONDS + num_passes * timing.validation
     training = max(USABLE_SHARE * (seconds - other_work), MIN_TRAINING_SHARE * seconds)
     steps = max(1, int(training / timing.step))
@@ -111,7 +113,8 @@ def fit_into(
         "default_hooks.checkpoint.interval": math.ceil(steps / VALIDATIONS),
     }
     cfg.merge_from_dict({path: x for path, x in settings.items() if path not in overridden})
-    _announce(minutes, (other_work + steps * timing.step) / 60, timing)
+    expected_seconds = other_work + steps * timing.step / USABLE_SHARE
+    _announce(minutes, expected_seconds / 60, timing)
 
 
 def _count_in_steps(cfg: Config) -> None:
