@@ -2,10 +2,12 @@
 
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
+from dab_mm.compat import find_loader
 from dab_mm.compat.mmcv_ext import StandInFinder
 from dab_mm.compat.on_import import when_imported
 from dab_mm.compat.stock_inference import refuse_weights_that_do_not_fit
@@ -21,6 +23,8 @@ def install() -> None:
         from dab_mm.compat.config_bases import find_bases_with_importlib
 
         when_imported("mmengine", find_bases_with_importlib)
+    for name in find_loader.MODULES:
+        when_imported(name, partial(find_loader.replace_find_loader, name))
     when_imported("mmdet.apis", refuse_weights_that_do_not_fit)
 
 
