@@ -336,3 +336,14 @@ def test_a_cache_folder_may_vanish_or_fill_up(fresh_kernel, tmp_path, monkeypatc
     assert triple(1) == 3 and comes_from_cache(fresh_kernel()) and not warnings
     monkeypatch.setattr(Path, "write_bytes", no_space)
     assert triple(0.5) == 1.5 and len(warnings) == 1
+
+
+def test_the_matrix_product_counts_no_references():
+    """Each count is atomic, and the threads would queue for it."""
+    compiled = numba.njit(**jit._OPTIONS)(blocks.gemm.py_func)  # a cached one can't be inspected
+    matrix = np.ones((6, blocks.LANES), np.float32)
+    compiled(matrix, matrix, matrix[0], matrix[:0], False, matrix[:0])
+    (signature,) = compiled.signatures
+    library = compiled.overloads[signature].library
+    code = str(library.get_function(compiled.overloads[signature].fndesc.llvm_func_name))
+    assert "fmul" in code and "NRT_incref" not in code

@@ -16,7 +16,7 @@ from dab_mm.ops.attention import attention_weights
 from dab_mm.ops.autograd import Gradients, Kernel
 from dab_mm.ops.cpu.blocks import LANES, MIN_LANES, NO_RELU, accumulate, gemm, multiply, pack
 from dab_mm.ops.cpu.dropout import keep_mask
-from dab_mm.ops.cpu.jit import inlined, inlined_or_python, kernel
+from dab_mm.ops.cpu.jit import inlined_or_python, kernel
 from dab_mm.ops.cpu.kernels import launch, partition, scratch
 from dab_mm.ops.cpu.vectors import exp2, load, maximum, reduce_max, reduce_sum, store, zeros
 
@@ -159,12 +159,12 @@ def _padded(num_keys: int) -> int:
     return (num_keys + LANES - 1) // LANES * LANES
 
 
-@inlined
+@kernel
 def _pack(matrix: Any) -> Any:
     return pack(matrix, scratch(*matrix.shape))
 
 
-@inlined
+@kernel
 def _pack_transposed(matrix: Any) -> Any:
     """From [S, channels] to [channels, padded S], with zeros in the padding."""
     num_keys, channels = matrix.shape
@@ -174,7 +174,7 @@ def _pack_transposed(matrix: Any) -> Any:
     return transposed
 
 
-@inlined
+@kernel
 def _zeroed_scratch(rows: int, columns: int) -> Any:
     matrix = scratch(rows, columns)
     for row in range(rows):
@@ -212,7 +212,7 @@ def _attention_weights(
     return scores
 
 
-@inlined
+@kernel
 def _dropout(x: Any, kept: Any, buffer: Any) -> Any:
     """``x * kept`` in `buffer`, or `x` itself if `kept` is empty."""
     if not kept.size:
@@ -224,7 +224,7 @@ def _dropout(x: Any, kept: Any, buffer: Any) -> Any:
     return buffer[: len(x)]
 
 
-@inlined
+@kernel
 def _softmax_backward(weights: Any, grad: Any, scale: float) -> Any:
     """Turn `grad`, the gradient of the `weights`, into that of the unscaled scores, in place."""
     columns = range(0, weights.shape[1], LANES)

@@ -43,14 +43,16 @@ _OPTIONS: dict[str, Any] = dict(
     error_model="numpy", fastmath=set(FASTMATH_FLAGS), no_cfunc_wrapper=True
 )
 
-# A helper that only compiled code may call. It is inlined into its caller.
-inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+# A helper that only compiled code may call. It is inlined into its caller. It counts no references,
+# so it must neither make nor return an array. On the bytecode of Python 3.14, Numba would leave
+# atomic counts in the inner loops, and the threads would take up to ten times as long.
+inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
 # The same, but Python code may call it too, and then runs it uncompiled.
-inlined_or_python = register_jitable(forceinline=True, **_OPTIONS)
+inlined_or_python = register_jitable(forceinline=True, _nrt=False, **_OPTIONS)
 
 
 def kernel(function: Callable) -> Any:
     """Compile `function` at its first use, and keep the result on disk if that is possible."""
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    dispatcher = numba.njit(nogil=True, _nrt=True, **_OPTIONS)(function)
     dispatcher._cache = open_cache(function)
     return dispatcher

@@ -46,7 +46,7 @@ def partition(count: int, part: int, num_parts: int) -> tuple[int, int]:
     return count * part // num_parts, count * (part + 1) // num_parts
 
 
-@inlined
+@kernel
 def scratch(rows: int, columns: int) -> Any:
     """An uninitialised float32 matrix whose rows are contiguous and start on cache lines."""
     # With an odd number of lines to a row, the rows don't compete for the same sets of the cache.
