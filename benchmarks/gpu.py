@@ -1,6 +1,8 @@
 """Check every back end on a GPU, then time it. Without a GPU, rehearse it all at small sizes."""
 
+import argparse
 import os
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -21,7 +23,6 @@ from torch import Tensor
 from dab_mm.apis.export import graph_of
 from dab_mm.compat.mmcv_ext import has_cuda_operators
 from dab_mm.config_files import read_config
-from dab_mm.layers import MultiScaleDeformableAttention
 from dab_mm.ops.backends import CHOICE, Backend, available_backends
 
 ON_GPU = torch.cuda.device_count() > 0
@@ -30,13 +31,14 @@ SMALL_OPERATORS = {
     "attention": (operators.ATTENTION, partial(operators.attention_inputs, (64, 64))),
     "convolution": (operators.CONVOLUTION, partial(operators.convolution_inputs, (5, 7), 8)),
 }
+TF32_TOLERANCE = 1e-2  # it rounds to 10 bits, and we round after folding the batch norm
 NETWORKS = ("detr_r50", "conditional_detr_r50", "dab_detr_r50", "dab_deformable_detr_r50")
 
 
-def _use(backend: Backend | None) -> None:
-    """In full float32: cuDNN's default, TF32, would leave nothing to compare."""
+def _use(backend: Backend | None, tf32: bool = False) -> None:
+    """The checks need full float32. The timings have PyTorch's default, TF32 in convolutions."""
     os.environ[CHOICE] = backend.name if backend else ""
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = tf32
 
 
 def _require_close(name: str, found: list[Tensor], expected: list[Tensor], limit: float) -> str:
@@ -79,8 +81,7 @@ def check_network(name: str, backends: list[Backend]) -> list[str]:
     inputs = graph.example(2, 96, 128)
     expected, lines = list(graph(**inputs).values()), []
     graph, inputs = graph.to(DEVICE), {key: x.to(DEVICE) for key, x in inputs.items()}
-    is_deformable = any(isinstance(x, MultiScaleDeformableAttention) for x in graph.modules())
-    for backend in backends if is_deformable else [Backend.PYTORCH]:
+    for backend in backends:
         _use(backend)
         if ON_GPU:
             graph(**inputs)  # the libraries may wait while they start
@@ -93,8 +94,8 @@ def check_network(name: str, backends: list[Backend]) -> list[str]:
 
 
 def _on(backend: Backend | None, contender: Callable[[], Steps]) -> Steps:
-    _use(backend)
-    if not has_cuda_operators():  # on a GPU, stock's loss would call one
+    _use(backend, tf32=True)
+    if not has_cuda_operators():  # stock's own PyTorch form is faster than our stand-in
 
         def plain(logits: Tensor, labels: Tensor, *settings: object, **more: object) -> Tensor:
             targets = F.one_hot(labels, logits.shape[1] + 1)[:, :-1]
@@ -104,36 +105,46 @@ def _on(backend: Backend | None, contender: Callable[[], Steps]) -> Steps:
     return contender()
 
 
-def rows(folder: Path, backends: list[Backend]) -> Iterator[Row]:
-    """In the operators' and TransCenter's rows, dab-mm is the Triton kernel."""
-    works = [(False, 1), (False, 8), (True, 2)] if ON_GPU else [(False, 1), (True, 2)]
+def _detector_cases() -> Iterator[detectors.Case]:
     size = (800, 1216) if ON_GPU else (64, 96)
-    cases = [
-        detectors.Case(detectors.DAB, *work, size, bfloat16=half, device=DEVICE)
-        for work in works
-        for half in (False, True)
-    ]
-    for row in detectors.rows(folder, cases):
-        contenders = {name: partial(_on, None, row.contenders[name]) for name in (OURS, "stock")}
-        yield row._replace(contenders=contenders, floor=None)
+    case = partial(detectors.Case, size=size, device=DEVICE)
+    for training, batch_size in (False, 1), (False, 8), (True, 2):
+        for bfloat16 in False, True:
+            yield case(detectors.DAB, training, batch_size, bfloat16=bfloat16)
+    yield case(detectors.DAB, False, 1, varied=True)
+    yield case(detectors.DEFORMABLE, False, 1)
+    yield case(detectors.DEFORMABLE, True, 2)
 
-    named = {OURS: Backend.TRITON} | {b.value: b for b in backends if b is not Backend.TRITON}
-    deformable = {
-        f"Deformable {name}{', with backward' * backward}": partial(
-            operators.steps, contenders[OURS], draw, backward, DEVICE
-        )
-        for name, (contenders, draw) in (operators.CASES if ON_GPU else SMALL_OPERATORS).items()
-        for backward in (False, True)
-    }
+
+def rows(folder: Path) -> Iterator[Row]:
+    for row in detectors.rows(folder, list(_detector_cases())):
+        yield _with_stock_alone(row)
     if ON_GPU:
-        deformable["TransCenter frame, 640x1088"] = partial(
-            transcenter.our_frames, 50, "fp32", DEVICE
-        )
-    for name, steps in deformable.items():
-        yield Row(name, {who: partial(_on, backend, steps) for who, backend in named.items()})
+        frames = {
+            OURS: partial(transcenter.our_frames, 50, "fp32", 1, DEVICE),
+            "stock": partial(transcenter.stock_frames, 50, 1, DEVICE),
+        }
+        yield _with_stock_alone(Row("TransCenter frame, 640x1088", frames))
+
+    for name, (contenders, draw) in (operators.CASES if ON_GPU else SMALL_OPERATORS).items():
+        for backward in (False, True):
+            steps = {
+                who: partial(operators.steps, operator, draw, backward, DEVICE)
+                for who, operator in contenders.items()
+            }
+            yield Row(f"Deformable {name}{', with backward' * backward}", steps)
+
+
+def _with_stock_alone(row: Row) -> Row:
+    contenders = {name: partial(_on, None, row.contenders[name]) for name in (OURS, "stock")}
+    tolerance = max(row.tolerance, TF32_TOLERANCE)
+    return row._replace(contenders=contenders, warm_up=3, tolerance=tolerance, floor=None)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="time the rows whose name matches this pattern")
+    options = parser.parse_args()
     if not ON_GPU:
         os.environ["TRITON_INTERPRET"] = "1"
     print(
@@ -146,7 +157,8 @@ def main() -> None:
     for name in (*NETWORKS, "transcenter_r50_mot17"):
         print(*in_own_process(check_network, name, compiled), sep="\n", flush=True)
     with TemporaryDirectory() as folder:
-        print_table(rows(Path(folder), backends), steps=20 if ON_GPU else 1)
+        chosen = (row for row in rows(Path(folder)) if re.search(options.only, row.name))
+        print_table(chosen, steps=20 if ON_GPU else 1)
 
 
 if __name__ == "__main__":

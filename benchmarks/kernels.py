@@ -67,7 +67,7 @@ REPLACEMENTS = {
     "dropout": [(operators, "dropout", unsupported)],
     "recycled memory": [(memory, "_MIN_BYTES", np.inf), (methods, "MIN_RECYCLED_BYTES", np.inf)],
     "ReLU fusion": [(operators, "hidden_layer", unsupported)],
-    "batch-norm folding": [(resnet, "_can_fold", lambda module: False)],
+    "batch-norm folding": [(resnet, "can_fold", lambda *modules: False)],
 }
 
 # Each model is timed without those kernels that do much of its work.
@@ -89,7 +89,7 @@ def rows(folder: Path) -> dict[str, tuple[Callable[[], Steps], list[str]]]:
         case.name: (partial(detectors.ours, case, folder), kernels)
         for case, kernels in DETECTORS.items()
     }
-    found["TransCenter frame, 640x1088"] = partial(transcenter.our_frames, 50, "fp32"), TRACKER
+    found["TransCenter frame, 640x1088"] = partial(transcenter.our_frames, 50, "fp32", 2), TRACKER
     found["TransCenter training, 1 x 320x512"] = transcenter.our_training, TRACKER
     for row in operator_rows():
         if "convolution" in row.name:

@@ -74,7 +74,7 @@ class StockTransCenter(nn.Module):
 
     def encode(self, image: Tensor) -> tuple[Tensor, dict]:
         maps = self.neck(self.backbone(image))
-        sizes = torch.tensor([level.shape[2:] for level in maps])
+        sizes = torch.tensor([level.shape[2:] for level in maps], device=image.device)
         counts = sizes.prod(1)
         where = dict(spatial_shapes=sizes, level_start_index=counts.cumsum(0) - counts)
         codes = [
@@ -82,9 +82,10 @@ class StockTransCenter(nn.Module):
             for level, code in zip(maps, self.level_embed, strict=True)
         ]
         tokens, position = (torch.cat([x.flatten(2).mT for x in xs], 1) for xs in (maps, codes))
-        ratios = torch.ones(1, LEVELS, 2)
+        ratios = image.new_ones(1, LEVELS, 2)
         memory = self.encoder(tokens, position, None, valid_ratios=ratios, **where)
-        where["reference_points"] = self.encoder.get_encoder_reference_points(sizes, ratios, "cpu")
+        centres = self.encoder.get_encoder_reference_points(sizes, ratios, image.device)
+        where["reference_points"] = centres
         return memory, where
 
     def layers(self, memory: Tensor, previous: Tensor, where: dict) -> list[tuple[Tensor, Tensor]]:

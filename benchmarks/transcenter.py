@@ -29,11 +29,12 @@ NO_NOISE = Noise(0, 0, 0)
 def rows() -> Iterator[Row]:
     for peaks, precision in ((50, "fp32"), (300, "fp32"), (50, "bf16")):
         half = precision == "bf16"
+        compared = 1 if half else 2  # in bfloat16, nearly equal peaks change places
         yield Row(
             f"TransCenter frame, 640x1088, {peaks} peaks{', bfloat16' * half}",
             {
-                OURS: partial(our_frames, peaks, precision),
-                "stock parts": partial(stock_frames, peaks, 2 - half),
+                OURS: partial(our_frames, peaks, precision, compared),
+                "stock parts": partial(stock_frames, peaks, compared),
             },
             steps=3,
             tolerance=5e-2 if half else 1e-4,
@@ -62,7 +63,7 @@ def two_frames(size: tuple[int, int]) -> Tensor:
     return torch.randn(2, 1, 3, *size, generator=torch.Generator().manual_seed(0))
 
 
-def our_frames(peaks: int, precision: str, device: str = "cpu") -> Steps:
+def our_frames(peaks: int, precision: str, compared: int, device: str = "cpu") -> Steps:
     model = our_model(precision=precision, test_cfg=dict(score_thr=0.0, max_per_img=peaks))
 
     def step(image: Tensor) -> Outputs:
@@ -70,19 +71,18 @@ def our_frames(peaks: int, precision: str, device: str = "cpu") -> Steps:
         model.predict(image[None], [TrackDataSample(video_data_samples=[sample])])
         found = sample.pred_instances
         earlier = (found.bboxes[:, :2] + found.bboxes[:, 2:]) / 2 + found.displacements
-        # In bfloat16, nearly equal peaks change places.
-        return [found.scores, earlier.sort(0).values / STRIDE][: 2 if precision == "fp32" else 1]
+        return [found.scores, earlier.sort(0).values / STRIDE][:compared]
 
     model.to(device)
     return (partial(step, image) for image in cycle(two_frames(FRAME).to(device)))
 
 
-def stock_frames(peaks: int, compared: int) -> Steps:
-    model = stock_model()
+def stock_frames(peaks: int, compared: int, device: str = "cpu") -> Steps:
+    model = stock_model().to(device)
 
     @torch.no_grad()
     def step(image: Tensor) -> Outputs:
-        maps = model(image, torch.zeros(1, 1, FRAME[0] // STRIDE, FRAME[1] // STRIDE))
+        maps = model(image, image.new_zeros(1, 1, FRAME[0] // STRIDE, FRAME[1] // STRIDE))
         heatmap = maps["heatmap"].sigmoid()
         is_peak = heatmap == torch.max_pool2d(heatmap, 3, 1, 1)
         scores, best = (heatmap * is_peak).flatten().topk(peaks)
@@ -90,7 +90,7 @@ def stock_frames(peaks: int, compared: int) -> Steps:
         earlier = cells + maps["displacement"].flatten(2)[0, :, best].T
         return [scores, earlier.sort(0).values][:compared]
 
-    return (partial(step, image) for image in cycle(two_frames(FRAME)))
+    return (partial(step, image) for image in cycle(two_frames(FRAME).to(device)))
 
 
 def _training(model: nn.Module, losses: Callable[[Tensor, DetDataSample], dict]) -> Steps:

@@ -153,7 +153,7 @@ def test_the_environment_chooses_among_the_back_ends_that_can_run(monkeypatch):
         monkeypatch.setenv("DAB_MM_BACKEND", name)
         assert choose_backend(torch.ones(1)) is backend
     monkeypatch.setenv("DAB_MM_BACKEND", "cuda")
-    with pytest.raises(ValueError, match="one of numba, triton, mmcv, pytorch, not 'cuda'"):
+    with pytest.raises(ValueError, match="one of numba, triton, mmcv, cudnn, pytorch, not 'cuda'"):
         choose_backend(torch.ones(1))
 
 
@@ -238,4 +238,4 @@ def test_cuda_conv_goes_to_mmcv(fake_operators):
 
 @pytest.mark.skipif(COMPILED_MMCV and torch.cuda.is_available(), reason="it may have the operators")
 def test_neither_our_stand_in_nor_a_cpu_build_of_mmcv_is_chosen():
-    assert choose_backend(torch.ones(1).as_subclass(OnFakeGpu)) is Backend.PYTORCH
+    assert choose_backend(torch.ones(1).as_subclass(OnFakeGpu)) in (Backend.TRITON, Backend.CUDNN)

@@ -6,12 +6,14 @@ from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from pathlib import Path
 
+_STAND_IN = Path(__file__).parents[1] / "ops" / "mmcv_stand_in.py"
+
 
 class StandInFinder(MetaPathFinder):
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != "mmcv._ext":
             return None
-        return spec_from_file_location(name, Path(__file__).with_name("mmcv_operators.py"))
+        return spec_from_file_location(name, _STAND_IN)
 
 
 def has_cuda_operators() -> bool:

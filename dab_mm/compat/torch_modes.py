@@ -1,5 +1,7 @@
 """Questions about PyTorch's state whose spelling is private, or changed after version 2.1."""
 
+from typing import Any, Literal
+
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
@@ -9,17 +11,34 @@ _SINCE_2_4 = hasattr(torch, "get_autocast_dtype")
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
 
 
-def cpu_autocast_dtype() -> torch.dtype | None:
-    """The type that autocast computes in on the CPU, or None where it is off."""
+def autocast_dtype(device: Literal["cpu", "cuda"]) -> torch.dtype | None:
+    """The type that autocast computes in, or None where it is off."""
     if _SINCE_2_4:
-        return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    if device == "cuda":
+        return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
     return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+
+
+def cuda_settings() -> tuple:
+    """The modes and flags that decide how operators are computed on CUDA."""
+    backends: Any = torch.backends
+    if hasattr(backends, "fp32_precision"):  # once these are set, the older flags raise an error
+        tf32 = backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
+    else:
+        tf32 = backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32
+    cudnn = backends.cudnn.enabled, backends.cudnn.deterministic
+    return autocast_dtype("cuda"), torch.is_inference_mode_enabled(), tf32, cudnn
 
 
 def is_recording_graph() -> bool:
     """Whether the model is being traced, exported or compiled."""
     compiling = torch.compiler.is_compiling() if _SINCE_2_4 else torch._utils.is_compiling()
     return compiling or torch.jit.is_tracing()
+
+
+def is_recording_cuda_graph() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def is_in_forward_ad() -> bool:
@@ -38,9 +57,9 @@ def is_intercepted() -> bool:
     )
 
 
-def is_ordinary_on_cpu(tensor: Tensor) -> bool:
+def is_ordinary(tensor: Tensor) -> bool:
     """A subclass, such as a quantised weight, may give operators a meaning of its own."""
-    return type(tensor) in _ORDINARY_TYPES and tensor.is_cpu
+    return type(tensor) in _ORDINARY_TYPES
 
 
 def is_batch_of_gradients(grad: Tensor) -> bool:

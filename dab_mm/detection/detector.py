@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dab_mm.layers.network import Network, init_transformer_weights
 from dab_mm.layers.tokens import padding_mask
+from dab_mm.ops.graphs import RECORDINGS, run_network
 from dab_mm.registry import PartConfig, build_part
 
 
@@ -50,6 +51,11 @@ class TransformerDetector(Network, BaseDetector):
         self.bbox_head = build_part(bbox_head, train_cfg=train_cfg, test_cfg=test_cfg)
         init_transformer_weights(self.encoder, self.decoder)
 
+    def train(self, mode: bool = True) -> "TransformerDetector":
+        if mode:  # training needs the memory that inference has kept
+            RECORDINGS.pop(self, None)
+        return super().train(mode)
+
     @abstractmethod
     def decode(self, memory: Any) -> tuple[Tensor, ...]:
         """Run the queries through the decoder, and return the head's inputs, [L, B, Q, ...]."""
@@ -57,9 +63,11 @@ class TransformerDetector(Network, BaseDetector):
     def _head_inputs(
         self, images: Tensor, samples: list[DetDataSample] | None
     ) -> tuple[Tensor, ...]:
+        return run_network(images, padding_mask(images, samples), self._encode_and_decode, self)
+
+    def _encode_and_decode(self, images: Tensor, padding: Tensor | None) -> tuple[Tensor, ...]:
         with self.autocast(images):
-            memory = self.encode(images, padding_mask(images, samples))
-            return self.decode(memory)
+            return self.decode(self.encode(images, padding))
 
     def _forward(
         self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample] | None = None

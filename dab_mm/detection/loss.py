@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dab_mm.detection.boxes import box_scale
 from dab_mm.detection.matching import Matches, match
 from dab_mm.errors import InputError
-from dab_mm.ops.transfer import upload
+from dab_mm.ops.transfer import upload, without_blocking_uploads
 from dab_mm.registry import PartConfig, build_part
 
 LayerLosses = tuple[Tensor, ...]  # a scalar for each layer
@@ -65,10 +65,13 @@ class SetLoss(nn.Module):
             pairs: [3, N], the indices of an image, a query, and a true box counted through the
                 batch. If they are given, they take the place of the matching in every layer.
         """
-        with torch.autocast(pred_logits.device.type, enabled=False):
+        device = pred_logits.device
+        # In float16 an overflow is no fault: the loss is then NaN, and its scaler skips the step.
+        may_overflow = pred_logits.dtype == torch.float16
+        with torch.autocast(device.type, enabled=False), without_blocking_uploads(device):
             dtype = torch.promote_types(pred_boxes.dtype, torch.float32)
             loss_cls, loss_bbox, loss_iou = self._layer_losses(
-                pred_logits.to(dtype), pred_boxes.to(dtype), samples, pairs
+                pred_logits.to(dtype), pred_boxes.to(dtype), samples, pairs, may_overflow
             )
         losses = {}
         last = len(pred_logits) - 1
@@ -85,6 +88,7 @@ class SetLoss(nn.Module):
         pred_boxes: Tensor,
         samples: list[DetDataSample],
         pairs: Tensor | None,
+        may_overflow: bool,
     ) -> tuple[LayerLosses, LayerLosses, LayerLosses]:
         if self.match_costs is None:
             raise InputError("training needs model.train_cfg.assigner in the config")
@@ -92,9 +96,10 @@ class SetLoss(nn.Module):
         scales = upload([box_scale(sample) for sample in samples], pred_boxes)
         pred_corners = bbox_cxcywh_to_xyxy(pred_boxes) * scales[:, None]
         if pairs is None:
-            matches = match(
-                pred_logits, pred_corners, samples, self.match_costs, self.matches_per_box
-            )
+            logits, corners = pred_logits, pred_corners
+            if may_overflow:
+                logits, corners = logits.nan_to_num(0, 0, 0), corners.nan_to_num(0, 0, 0)
+            matches = match(logits, corners, samples, self.match_costs, self.matches_per_box)
         else:
             layers = torch.arange(num_layers, device=pred_logits.device)
             matches = Matches(*torch.broadcast_tensors(layers[:, None], *pairs))

@@ -24,6 +24,7 @@ from dab_mm.layers.encoder import ScaledPositionEncoder, TransformerEncoder
 from dab_mm.layers.feedforward import FFN, MLP, Dropout, Linear
 from dab_mm.layers.frozen import FrozenBackbones
 from dab_mm.layers.position import SinePositionalEncoding
+from dab_mm.layers.preprocessors import DetDataPreprocessor, TrackDataPreprocessor
 from dab_mm.layers.resnet import ResNet
 from dab_mm.layers.tokens import ImageTokens, PyramidTokens
 from dab_mm.layers.top_down_neck import TopDownNeck
@@ -35,6 +36,7 @@ __all__ = [
     "ConditionalSelfAttention",
     "DINOv2",
     "DeformableEncoder",
+    "DetDataPreprocessor",
     "Dropout",
     "FrozenBackbones",
     "ImageTokens",
@@ -48,5 +50,6 @@ __all__ = [
     "ScaledPositionEncoder",
     "SinePositionalEncoding",
     "TopDownNeck",
+    "TrackDataPreprocessor",
     "TransformerEncoder",
 ]

@@ -1,10 +1,13 @@
 """What every whole model shares: the way from images to encoded tokens, and the precision."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from mmdet.models.necks import ChannelMapper
 from mmengine.model import BaseModel
+from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
 
 from dab_mm.compat.openmp import keep_teams_whole
@@ -12,6 +15,7 @@ from dab_mm.errors import InputError
 from dab_mm.layers.deformable_attention import MultiScaleDeformableAttention
 from dab_mm.layers.tokens import ImageTokens, Memory, PyramidTokens
 from dab_mm.ops.backends import cpu_suits_bfloat16
+from dab_mm.ops.transfer import download
 from dab_mm.registry import PartConfig, build_part
 
 PRECISIONS = ("fp32", "bf16")
@@ -26,7 +30,6 @@ class Network(BaseModel):
         default_encoder: The encoder's type, if its config names none.
         precision: With ``bf16`` the model runs under autocast. Weights, boxes and losses stay in
             float32.
-        base_settings: `BaseModel`'s arguments.
     """
 
     def __init__(
@@ -37,9 +40,12 @@ class Network(BaseModel):
         encoder: PartConfig,
         default_encoder: str,
         precision: str,
-        **base_settings: Any,
+        data_preprocessor: PartConfig | nn.Module | None,
+        init_cfg: PartConfig | None,
     ) -> None:
-        super().__init__(**base_settings)
+        if isinstance(data_preprocessor, Mapping):
+            data_preprocessor = build_part(data_preprocessor)
+        super().__init__(data_preprocessor=data_preprocessor, init_cfg=init_cfg)
         keep_teams_whole()
         if precision not in PRECISIONS:
             raise InputError(f"precision must be one of {PRECISIONS}, not {precision!r}")
@@ -52,6 +58,11 @@ class Network(BaseModel):
         if num_levels := getattr(self.encoder, "num_levels", None):
             self.level_embed = nn.Parameter(torch.randn(num_levels, self.encoder.embed_dims))
 
+    def train_step(self, data: dict, optim_wrapper: OptimWrapper) -> dict[str, Tensor]:
+        """Returns the losses on the host. The runner would wait for a GPU to log each of them."""
+        losses = super().train_step(data, optim_wrapper)
+        return dict(zip(losses, download(*map(Tensor.detach, losses.values())), strict=True))
+
     def autocast(self, inputs: Tensor) -> AbstractContextManager:
         """The context in which the model runs in its `precision` on the device of `inputs`."""
         if self.precision == "fp32" or (inputs.is_cpu and not cpu_suits_bfloat16()):
@@ -61,6 +72,11 @@ class Network(BaseModel):
     def extract_feat(self, images: Tensor) -> tuple[Tensor, ...]:
         """From `images` [B, 3, H, W] to feature maps [B, D, h, w], the finest first."""
         maps = self.backbone(images)
+        if isinstance(self.neck, ChannelMapper) and len(self.neck.convs) != len(maps):
+            raise InputError(
+                f"the backbone gives {len(maps)} levels and the neck takes {len(self.neck.convs)}: "
+                "make backbone.out_indices and neck.in_channels equally long"
+            )
         return self.neck(maps) if self.neck else maps
 
     def encode(self, images: Tensor, padding: Tensor | None) -> Any:
@@ -74,6 +90,11 @@ class Network(BaseModel):
             last_map = maps[-1].to(images.dtype)
             tokens = ImageTokens.from_map(last_map, padding, self.positional_encoding)
         else:
+            if len(maps) != len(self.level_embed):
+                raise InputError(
+                    f"the encoder's attention has num_levels={len(self.level_embed)}, and the "
+                    f"neck gives {len(maps)} levels"
+                )
             levels = [level.to(images.dtype) for level in maps]
             tokens = PyramidTokens.from_maps(
                 levels, padding, self.positional_encoding, self.level_embed

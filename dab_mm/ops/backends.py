@@ -20,7 +20,7 @@ from mmengine.logging import print_log
 from torch import Tensor
 
 from dab_mm.compat.mmcv_ext import has_cuda_operators
-from dab_mm.compat.torch_modes import is_intercepted, is_ordinary_on_cpu
+from dab_mm.compat.torch_modes import is_intercepted, is_ordinary
 from dab_mm.errors import InputError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -36,6 +36,7 @@ class Backend(Enum):
     NUMBA = "dab-mm's CPU kernel"
     TRITON = "dab-mm's Triton kernel"
     MMCV = "mmcv's CUDA operators"
+    CUDNN = "plain PyTorch, beside cuDNN's fused convolutions"
     PYTORCH = "plain PyTorch"
 
 
@@ -43,6 +44,7 @@ _MODULES = {
     Backend.NUMBA: "dab_mm.ops.cpu.operators",
     Backend.TRITON: "dab_mm.ops.cuda.triton_operators",
     Backend.MMCV: "dab_mm.ops.cuda.mmcv_operators",
+    Backend.CUDNN: "dab_mm.ops.cuda.operators",
 }
 _failed_kernels: set[Any] = set()
 _reported: set[Backend] = set()  # those whose failure has been logged
@@ -77,20 +79,21 @@ def choose_backend(*tensors: Tensor) -> Backend:
     first = tensors[0]
     if first.is_cuda:
         return _chosen("cuda", first.dtype, os.environ.get(CHOICE))
-    if torch.backends.mkldnn.enabled and all(map(is_ordinary_on_cpu, tensors)):
+    if torch.backends.mkldnn.enabled and all(is_ordinary(x) and x.is_cpu for x in tensors):
         return _chosen("cpu", first.dtype, os.environ.get(CHOICE))
     return Backend.PYTORCH
 
 
 def available_backends(device: str, dtype: torch.dtype = torch.float32) -> list[Backend]:
-    """The default first. Triton comes last because it has yet to pass its tests on a real GPU."""
+    """The default comes first."""
     single = dtype != torch.float64
     interpreted = device == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     usable = {
         Backend.NUMBA: device == "cpu" and single and _ON_X86 and _HAS_ONEDNN,
         Backend.MMCV: device == "cuda" and has_cuda_operators(),
-        Backend.PYTORCH: True,
         Backend.TRITON: (device == "cuda" or interpreted) and single and find_spec("triton"),
+        Backend.CUDNN: device == "cuda" and single,
+        Backend.PYTORCH: True,
     }
     return [backend for backend, is_usable in usable.items() if is_usable]
 
@@ -98,10 +101,9 @@ def available_backends(device: str, dtype: torch.dtype = torch.float32) -> list[
 @cache
 def _chosen(device: str, dtype: torch.dtype, name: str | None) -> Backend:
     available = available_backends(device, dtype)
-    backend = _named(name) if name else available[0]
-    if backend not in available:
-        backend = available[0]
-    return backend if _load(backend) else Backend.PYTORCH
+    if name and _named(name) in available:
+        available.insert(0, _named(name))
+    return next(backend for backend in available if backend is Backend.PYTORCH or _load(backend))
 
 
 def _named(name: str) -> Backend:

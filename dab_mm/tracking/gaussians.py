@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from dab_mm.ops.transfer import upload
-
 
 def gaussian_radii(box_sizes: Tensor) -> Tensor:
     """From `box_sizes` [N, 2] to whole radii [N]: CenterNet's formula, for an overlap of 0.7."""
@@ -32,10 +30,10 @@ def draw_gaussians(
     # A Gaussian is the product of one along x and one along y. These are [N, 2, window].
     radii = gaussian_radii(box_sizes)[:, None, None]
     half_window = int(radii.max()) // stride + 1
-    window = torch.arange(-half_window, half_window + 1, device=centres.device)
+    window = torch.arange(-half_window, half_window + 1)
     cells = centres[..., None] // stride + window
     distances = cells * stride - centres[..., None]
-    limits = upload([[width], [height]], cells)
+    limits = torch.tensor([[width], [height]])
     is_inside = (distances.abs() <= radii) & (cells >= 0) & (cells < limits)
     diameters = 2 * radii + 1
     profiles = is_inside * (-18 * (distances / diameters) ** 2).exp()  # sigma is diameter / 6

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from dab_mm.layers.cells import LazyMap, convolve_patches, patches
 from dab_mm.ops.convolution import conv_relu
-from dab_mm.ops.transfer import upload
+from dab_mm.ops.transfer import upload, without_blocking_uploads
 from dab_mm.registry import MODELS
 from dab_mm.tracking.targets import STRIDE, ObjectTargets, Targets
 
 HEATMAP_BIAS = -4.6  # a probability of 0.01
+NO_PEAK = -1.0
 SCORE_EPS = 1e-4  # keeps the focal loss's logarithms finite
 LOSS_WEIGHTS = dict(
     heatmap=1.0, subcell_offset=1.0, box_offset=0.1, size=0.1, displacement=1.0, box=0.5, giou=0.4
@@ -159,7 +160,8 @@ class TransCenterHead(nn.Module):
         pred_boxes, gt_boxes = _boxes(gt.cells, pred), _boxes(gt.cells, gt)
         losses["box"] = _box_l1_loss(pred_boxes, gt_boxes, scores.shape[2:])
         pred_corners, gt_corners = bbox_cxcywh_to_xyxy(pred_boxes), bbox_cxcywh_to_xyxy(gt_boxes)
-        giou = bbox_overlaps(pred_corners, gt_corners, mode="giou", is_aligned=True)
+        with without_blocking_uploads(scores.device):
+            giou = bbox_overlaps(pred_corners, gt_corners, mode="giou", is_aligned=True)
         losses["giou"] = (1 - giou).sum()
         return losses
 
@@ -167,7 +169,7 @@ class TransCenterHead(nn.Module):
         self,
         logits: Tensor,
         detection_map: Tensor,
-        tracking_map: LazyMap,
+        tracking_map: Tensor | LazyMap,
         previous_heatmap: Tensor,
         max_per_img: int,
         score_thr: float,
@@ -175,26 +177,43 @@ class TransCenterHead(nn.Module):
         """One image's detections, in the input's pixels, at the peaks of its `logits` [C, h, w].
 
         The three maps are as in `Features`, with B = 1. A detection's `displacements` take its box
-        to where it was in the previous frame.
+        to where it was in the previous frame. Rows with the score `NO_PEAK` are padding.
         """
-        is_peak = (logits == F.max_pool2d(logits, 3, 1, 1)) & (logits.sigmoid() >= score_thr)
-        scores, order = logits[is_peak].sigmoid().sort(descending=True, stable=True)
-        labels, y, x = is_peak.nonzero()[order[:max_per_img]].unbind(1)
-        cells = torch.stack([x, y], 1)
-
+        scores, labels, cells = _peaks(logits, max_per_img, score_thr)
         detection = patches(detection_map, 0, cells)
-        tracking = tracking_map.patches(cells) if len(cells) else torch.empty_like(detection)
+        if isinstance(tracking_map, Tensor):
+            tracking = patches(tracking_map, 0, cells)
+        else:
+            tracking = tracking_map.patches(cells) if len(cells) else torch.empty_like(detection)
         at_peaks = Features(detection, tracking, patches(previous_heatmap, 0, cells))
         pred = self._regress(at_peaks, channel_axis=2)
         boxes = _boxes(cells, pred)
         previous_centres = cells + pred.displacement
         return InstanceData(
             bboxes=bbox_cxcywh_to_xyxy(boxes) * STRIDE,
-            scores=scores[:max_per_img],
+            scores=scores,
             labels=labels,
             embeddings=detection[:, 4].float(),  # the middle of the 3x3 patch
             displacements=(previous_centres - boxes[:, :2]) * STRIDE,
         )
+
+
+def _peaks(logits: Tensor, limit: int, score_thr: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The scores [N], labels [N] and cells [N, 2] of the best peaks of `logits` [C, h, w].
+
+    To count them, a GPU would have to wait. So there N is `limit`, filled up with `NO_PEAK`.
+    """
+    _, height, width = logits.shape
+    scores = logits.sigmoid()
+    is_peak = (logits == F.max_pool2d(logits, 3, 1, 1)) & (scores >= score_thr)
+    scores = scores.masked_fill(~is_peak, NO_PEAK).flatten()
+    if logits.is_cpu:
+        candidates = is_peak.flatten().nonzero()[:, 0]
+    else:
+        candidates = torch.arange(len(scores), device=scores.device)
+    best = candidates[scores[candidates].sort(descending=True, stable=True).indices[:limit]]
+    cells = torch.stack([best % width, best // width % height], 1)
+    return scores[best], best // (height * width), cells
 
 
 def _boxes(cells: Tensor, values: Regression | ObjectTargets) -> Tensor:

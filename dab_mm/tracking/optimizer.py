@@ -1,5 +1,6 @@
 """The optimiser of TransCenter's last stage."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -24,12 +25,22 @@ class AdaptiveClipAdamW(torch.optim.AdamW):
 
     @torch.no_grad()
     def clip_gradients(self) -> None:
+        # Weights of one shape are stacked, or a GPU would launch eight operators for each.
+        by_shape = defaultdict(list)
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight.grad is not None:
-                    max_norms = self.clip * _unit_norms(weight).clamp(min=_MIN_WEIGHT_NORM)
-                    weight.grad *= (max_norms / _unit_norms(weight.grad)).clamp(max=1)
+                    by_shape[weight.shape].append(weight)
+        for weights in by_shape.values():
+            grads = [weight.grad for weight in weights]
+            stacked_grads = torch.stack(grads)
+            max_norms = self.clip * _unit_norms(torch.stack(weights)).clamp(min=_MIN_WEIGHT_NORM)
+            stacked_grads *= (max_norms / _unit_norms(stacked_grads)).clamp(max=1)
+            torch._foreach_copy_(grads, stacked_grads.unbind())
 
 
-def _unit_norms(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=(1, 2, 3) if x.dim() == 4 else 0, keepdim=True)
+def _unit_norms(stacked: Tensor) -> Tensor:
+    if stacked.dim() == 1:  # of scalars
+        return stacked.abs()
+    axes = (2, 3, 4) if stacked.dim() == 5 else 1
+    return torch.linalg.vector_norm(stacked, dim=axes, keepdim=True)

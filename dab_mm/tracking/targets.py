@@ -1,6 +1,7 @@
 """What TransCenter is trained to output, and the heatmap of the previous frame that it is given.
 
-Boxes come in as corners in pixels. The targets are in cells of `STRIDE` pixels, x first.
+Boxes come in as corners in pixels. The targets are in cells of `STRIDE` pixels, x first. They are
+made on the host, because their sizes depend on the data, and a GPU would wait for each.
 """
 
 from typing import NamedTuple
@@ -35,6 +36,12 @@ class Targets(NamedTuple):
     valid: Tensor  # [B, C, h, w], False where the heatmap is ignored
     previous_heatmap: Tensor  # [B, 1, h, w]
     objects: ObjectTargets
+
+    def on_device_of(self, like: Tensor) -> "Targets":
+        *maps, objects = self
+        heatmap, valid, previous_heatmap = (upload(x, like, x.dtype) for x in maps)
+        objects = ObjectTargets(*(upload(x, like, x.dtype) for x in objects))
+        return Targets(heatmap, valid, previous_heatmap, objects)
 
 
 class Noise(NamedTuple):
@@ -126,7 +133,7 @@ def _in_pixels(size: Size) -> Size:
 
 def _clipped_boxes(corners: Tensor, size: Size) -> tuple[Tensor, Tensor]:
     """The centres and sizes [N, 2] of `corners` [N, 4] clipped to `size`, all in one unit."""
-    limits = upload(size[::-1], corners)
+    limits = corners.new_tensor(size[::-1])
     points = corners.unflatten(1, (2, 2)).clamp(min=0).minimum(limits)
     return points.mean(1), points[:, 1] - points[:, 0]
 

@@ -12,6 +12,7 @@ from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 
 from dab_mm.errors import InputError
+from dab_mm.ops.transfer import download_instances
 from dab_mm.registry import MODELS
 from dab_mm.tracking import motion
 from dab_mm.tracking.association import (
@@ -119,9 +120,9 @@ class TransCenterTracker:
         """The sample's detections that belong to a track, with their `instances_id`, from 1.
 
         Its `pred_instances` have corners `bboxes` [M, 4], `scores` [M] and `labels` [M], and may
-        have `embeddings` [M, D] and `displacements` [M, 2].
+        have `embeddings` [M, D] and `displacements` [M, 2]. The result is on the host.
         """
-        pred = data_sample.pred_instances
+        pred = download_instances(data_sample.pred_instances)
         detections = self._usable_detections(pred)
         elapsed_frames = self._frame_counter.advance(data_sample)
         if elapsed_frames == 0:  # a new clip, which starts with no tracks
@@ -142,19 +143,19 @@ class TransCenterTracker:
 
         is_tracked = is_matched | is_new
         ids = self._tracks.ids[track_indices[is_tracked]]
-        indices = torch.from_numpy(detections.indices[is_tracked]).to(pred.bboxes.device)
+        indices = torch.from_numpy(detections.indices[is_tracked])
         return InstanceData(
             bboxes=pred.bboxes[indices],
             scores=pred.scores[indices],
             labels=pred.labels[indices],
-            instances_id=torch.from_numpy(ids).to(pred.bboxes.device),
+            instances_id=torch.from_numpy(ids),
         )
 
     def _usable_detections(self, pred: InstanceData) -> DetectionTable:
         boxes, scores = xyxy_to_cxcywh(_to_numpy(pred.bboxes)), _to_numpy(pred.scores)
         is_valid = np.isfinite(boxes).all(1) & (boxes[:, 2:] > 0).all(1)
         indices = np.flatnonzero(is_valid & (scores >= min(self.score_thr, self.low_score_thr)))
-        boxes, scores, labels = boxes[indices], scores[indices], pred.labels.cpu().numpy()[indices]
+        boxes, scores, labels = boxes[indices], scores[indices], pred.labels.numpy()[indices]
 
         embeddings = np.zeros((len(indices), 0))
         if self.with_appearance and hasattr(pred, "embeddings"):
@@ -269,7 +270,7 @@ class TransCenterTracker:
 
 
 def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.detach().to("cpu", torch.float64).numpy()
+    return tensor.detach().double().numpy()
 
 
 def _l2_normalised(vectors: np.ndarray) -> np.ndarray:

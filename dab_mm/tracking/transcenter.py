@@ -1,7 +1,7 @@
 """TransCenter (Xu et al., arXiv 2103.15145): objects as centres, tracked by their displacement."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,12 +13,13 @@ from torch import Tensor
 
 from dab_mm.errors import not_finite
 from dab_mm.layers import PyramidTokens
+from dab_mm.layers.cells import LazyMap
 from dab_mm.layers.network import Network, init_transformer_weights
 from dab_mm.layers.tokens import as_maps, content_box, padding_mask
-from dab_mm.ops.transfer import upload
+from dab_mm.ops.transfer import download_instances, upload
 from dab_mm.registry import MODELS, PartConfig, build_part
 from dab_mm.tracking.clips import FrameCounter
-from dab_mm.tracking.head import Features
+from dab_mm.tracking.head import NO_PEAK, Features
 from dab_mm.tracking.targets import STRIDE, Noise, heatmap_of, make_targets
 
 CURRENT, PREVIOUS = 0, 1  # the order of the frames in a pair
@@ -99,8 +100,8 @@ class TransCenter(Network, BaseMOTModel):
 
     def loss(self, inputs: Tensor, data_samples: list[TrackDataSample]) -> dict[str, Tensor]:
         """The head's losses for pairs of frames [B, 2, 3, H, W], the current frame first."""
-        frames = [pair[CURRENT] for pair in data_samples]
-        previous_frames = [pair[PREVIOUS] for pair in data_samples]
+        frames = [pair[CURRENT].cpu() for pair in data_samples]
+        previous_frames = [pair[PREVIOUS].cpu() for pair in data_samples]
         self._warn_of_dropped_objects(frames)
         with self.autocast(inputs):
             layer_maps = self._dense_maps(inputs, _paddings(inputs, data_samples), all_layers=True)
@@ -112,7 +113,7 @@ class TransCenter(Network, BaseMOTModel):
                 num_classes=self.bbox_head.num_classes,
                 max_objects=self.train_cfg["max_objects"],
                 noise=Noise(**self.train_cfg["noise"]),
-            )
+            ).on_device_of(inputs)
             layer_features = [Features(*maps, targets.previous_heatmap) for maps in layer_maps]
             return self.bbox_head.loss(layer_features, targets)
 
@@ -179,8 +180,8 @@ class TransCenter(Network, BaseMOTModel):
     def predict(self, inputs: Tensor, data_samples: list[TrackDataSample]) -> list[TrackDataSample]:
         """Track through the next T frames of a video, `inputs` [B, T, 3, H, W].
 
-        Sets each frame's `pred_instances` and `pred_track_instances`, in its original pixels, and
-        the `heatmap` of its unpadded part.
+        Sets each frame's `pred_instances` and `pred_track_instances`, in its original pixels and on
+        the host, and the `heatmap` of its unpadded part.
         """
         for images, video in zip(inputs, data_samples, strict=True):
             for image, frame in zip(images, video.video_data_samples, strict=True):
@@ -189,18 +190,20 @@ class TransCenter(Network, BaseMOTModel):
 
     def _track_frame(self, image: Tensor, frame: DetDataSample) -> None:
         # These two take corners from the original frame's pixels to the input's.
-        scale = upload([*frame.scale_factor] * 2, image)
-        origin = upload([*content_box(frame)[:2]] * 2, image)
+        scale = torch.tensor([*frame.scale_factor] * 2, dtype=torch.float32)
+        origin = torch.tensor([*content_box(frame)[:2]] * 2, dtype=torch.float32)
         with self.autocast(image):
             memory = self.encode(image, padding_mask(image, [frame]))
             starts_clip = self._frame_counter.advance(frame) == 0
             if starts_clip or self._previous is None:  # the frame is paired with itself
-                self._previous = _PreviousFrame(memory, image.new_zeros(0, 4))
+                self._previous = _PreviousFrame(memory, torch.zeros(0, 4))
             previous_corners = self._previous.track_corners * scale + origin
             logits, detections = self._detect(memory, self._previous.memory, previous_corners)
-        if not (logits.isfinite().all() & detections.bboxes.isfinite().all()):
+        detections = download_instances(detections)
+        if not (logits.isfinite().all() and detections.bboxes.isfinite().all()):
             raise not_finite([frame])
 
+        detections = detections[detections.scores != NO_PEAK]
         detections.bboxes = (detections.bboxes - origin) / scale
         detections.displacements = detections.displacements / scale[:2]
         left, top, right, bottom = (edge // STRIDE for edge in content_box(frame))
@@ -212,10 +215,7 @@ class TransCenter(Network, BaseMOTModel):
     def _detect(
         self, memory: PyramidTokens, previous_memory: PyramidTokens, previous_corners: Tensor
     ) -> tuple[Tensor, InstanceData]:
-        """One frame's heatmap logits [C, h, w], and the detections at their peaks.
-
-        The result is that of `_dense_maps`, but the tracking map is computed only around the peaks.
-        """
+        """One frame's heatmap logits [C, h, w], and the detections at their peaks."""
         detection_queries, tracking_queries = self.queries(memory)
         decode_detection, decode_tracking = self.decoder(memory, previous_memory)
         reference_points = memory.centres()
@@ -225,19 +225,27 @@ class TransCenter(Network, BaseMOTModel):
         def tracking_tokens(indices: Tensor | slice) -> Tensor:
             return decode_tracking(tracking_queries[:, indices], reference_points[:, indices])[-1]
 
-        (height, width), *coarser_sizes = memory.sizes
-        coarser_tokens = tracking_tokens(slice(height * width, None))
-        tracking_map = self.tracking_fusion.lazily(
-            size=(height, width),
-            finest=lambda cells: tracking_tokens(cells[:, 1] * width + cells[:, 0])[0],
-            coarser=as_maps(coarser_tokens, coarser_sizes),
-        )
-        previous_heatmap = heatmap_of(previous_corners, tracking_map.size)[None]
+        tracking_map = self._tracking_map(tracking_tokens, memory)
+        size = detection_map.shape[2], detection_map.shape[3]
+        previous_heatmap = upload(heatmap_of(previous_corners, size)[None], memory.content)
         logits = self.bbox_head.heatmap(detection_map)[0]
         detections = self.bbox_head.predict(
             logits, detection_map, tracking_map, previous_heatmap, **self.test_cfg
         )
         return logits, detections
+
+    def _tracking_map(
+        self, tokens_at: Callable[[Tensor | slice], Tensor], memory: PyramidTokens
+    ) -> Tensor | LazyMap:
+        """A CPU computes it only around the peaks. A GPU would wait longer than that saves."""
+        if not memory.content.is_cpu:
+            return self.tracking_fusion(as_maps(tokens_at(slice(None)), memory.sizes))
+        (height, width), *coarser_sizes = memory.sizes
+        return self.tracking_fusion.lazily(
+            size=(height, width),
+            finest=lambda cells: tokens_at(cells[:, 1] * width + cells[:, 0])[0],
+            coarser=as_maps(tokens_at(slice(height * width, None)), coarser_sizes),
+        )
 
 
 def _paddings(pairs: Tensor, samples: list[TrackDataSample] | None) -> list[Tensor | None]:

@@ -1,6 +1,7 @@
 """The runner, which owns its work folder and loads any checkpoint that we read."""
 
 import re
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -231,7 +232,9 @@ class Runner(runner.Runner):
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
         if self.distributed:
             cpu_launch.join_if_on_cpu(self.launcher, **env_cfg.get("dist_cfg", {}))
-        super().setup_env(env_cfg)
+        with warnings.catch_warnings():  # since Python 3.14, the default is no longer to fork
+            warnings.filterwarnings("ignore", "Multi-processing start method")
+            super().setup_env(env_cfg)
 
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
         if self.distributed and not is_model_wrapper(model):

@@ -1,7 +1,6 @@
 """A convolution, a shortcut and ReLU in one pass, on channels-last tensors."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,8 @@ from dab_mm.ops.autograd import Gradients, Kernel, needs_grad
 from dab_mm.ops.cpu.convolution_methods import Geometry, best_method
 from dab_mm.ops.cpu.linear import relu_gradient
 from dab_mm.ops.cpu.memory import as_map, pixels
-from dab_mm.ops.cpu.support import can_bypass, compute_dtype
+from dab_mm.ops.cpu.support import compute_dtype
+from dab_mm.ops.folding import can_fuse
 
 
 def conv_relu(x: Tensor, conv: nn.Conv2d) -> Tensor:
@@ -21,12 +21,6 @@ def conv_relu(x: Tensor, conv: nn.Conv2d) -> Tensor:
     x = x.to(conv.weight.dtype).contiguous(memory_format=torch.channels_last)
     with torch.autocast("cpu", enabled=False):
         return fused_conv(x, conv.weight, conv.bias, Geometry.of(conv), relu=True)
-
-
-def can_fuse(conv: Any) -> bool:
-    if not can_bypass(conv, nn.Conv2d):
-        return False
-    return conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
 
 
 def fused_conv(

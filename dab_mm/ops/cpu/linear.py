@@ -10,8 +10,9 @@ from dab_mm.ops.autograd import Gradients, Kernel, needs_grad
 from dab_mm.ops.cpu import support
 from dab_mm.ops.cpu.memory import empty
 from dab_mm.ops.cpu.products import bfloat16_product, product, supports_bfloat16
-from dab_mm.ops.cpu.support import can_bypass, compute_dtype
+from dab_mm.ops.cpu.support import compute_dtype
 from dab_mm.ops.dropout import Dropout
+from dab_mm.ops.folding import can_bypass
 from dab_mm.ops.linear import Linear
 
 # Below this many multiplications, the cost of a call outweighs its speed.

@@ -1,17 +1,19 @@
 """MMDetection's ResNet, channels last, with frozen batch norm folded into its convolutions."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from mmdet.models.backbones.resnet import BasicBlock, Bottleneck, ResLayer, ResNet
+from mmdet.models.backbones.resnet import ResNet
 from torch import Tensor, nn
 
 from dab_mm.compat.torch_modes import is_hooked
 from dab_mm.ops.autograd import needs_grad
-from dab_mm.ops.cpu.convolution import can_fuse, fused_conv
+from dab_mm.ops.cpu.convolution import fused_conv
 from dab_mm.ops.cpu.convolution_methods import Geometry
 from dab_mm.ops.cpu.memory import empty_map
-from dab_mm.ops.cpu.support import can_bypass, compute_dtype
+from dab_mm.ops.cpu.support import compute_dtype
+from dab_mm.ops.folding import can_fold, folded_features, parts_of
 
 # More at once would be no faster, and would only take more memory.
 _PIXELS_AT_ONCE = 500_000
@@ -19,28 +21,19 @@ _PIXELS_AT_ONCE = 500_000
 
 def resnet_features(images: Tensor, resnet: ResNet) -> tuple[Tensor, ...]:
     dtype = compute_dtype(images)
-    parts = [module for module in resnet.modules() if module is not resnet]
+    parts = parts_of(resnet)
     if dtype is None or any(map(is_hooked, parts)):
         return NotImplemented
     x = images.to(dtype).contiguous(memory_format=torch.channels_last)
-    if resnet.deep_stem or resnet.with_cp or resnet.plugins or not all(map(_can_fold, parts)):
+    if not can_fold(resnet, parts):
         return ResNet.forward(resnet, x)
+    max_pool = partial(_max_pool, pool=resnet.maxpool)
+    run = partial(folded_features, resnet=resnet, convolve=_folded_conv, max_pool=max_pool)
     images_at_once = max(1, _PIXELS_AT_ONCE // x[0, 0].numel())
     if torch.is_grad_enabled() or images_at_once >= len(x):
-        return _folded_features(x, resnet)
-    features = [_folded_features(some, resnet) for some in x.split(images_at_once)]
+        return run(x)
+    features = map(run, x.split(images_at_once))
     return tuple(torch.cat(level) for level in zip(*features, strict=True))
-
-
-def _folded_features(x: Tensor, resnet: ResNet) -> tuple[Tensor, ...]:
-    x = _max_pool(_folded_conv(x, resnet.conv1, resnet.norm1), resnet.maxpool)
-    outputs = []
-    for index, name in enumerate(resnet.res_layers):
-        for block in getattr(resnet, name):
-            x = _folded_block(x, block)
-        if index in resnet.out_indices:
-            outputs.append(x)
-    return tuple(outputs)
 
 
 def _max_pool(x: Tensor, pool: nn.MaxPool2d) -> Tensor:
@@ -55,34 +48,10 @@ def _max_pool(x: Tensor, pool: nn.MaxPool2d) -> Tensor:
     return output
 
 
-def _can_fold(module: nn.Module) -> bool:
-    if isinstance(module, nn.Conv2d):
-        return can_fuse(module) and module.bias is None
-    if isinstance(module, nn.BatchNorm2d):
-        is_frozen = not module.training and module.track_running_stats
-        return can_bypass(module, nn.BatchNorm2d) and module.affine and is_frozen
-    return type(module) in (nn.ReLU, nn.MaxPool2d, nn.Sequential, BasicBlock, Bottleneck, ResLayer)
-
-
-def _folded_block(x: Tensor, block: BasicBlock | Bottleneck) -> Tensor:
-    shortcut = x
-    y = _folded_conv(x, block.conv1, block.norm1)
-    if block.downsample is not None:
-        conv, norm = block.downsample
-        shortcut = _folded_conv(x, conv, norm, relu=False)
-    if isinstance(block, BasicBlock):
-        return _folded_conv(y, block.conv2, block.norm2, shortcut=shortcut)
-    y = _folded_conv(y, block.conv2, block.norm2)
-    return _folded_conv(y, block.conv3, block.norm3, shortcut=shortcut)
-
-
 def _folded_conv(
     x: Tensor, conv: Any, norm: Any, relu: bool = True, shortcut: Tensor | None = None
 ) -> Tensor:
-    """``relu(norm(conv(x)) + shortcut)``. It may overwrite `shortcut`.
-
-    Folding at each call leaves no copy of the weights that could go stale.
-    """
+    """``relu(norm(conv(x)) + shortcut)``. It may overwrite `shortcut`."""
     weight, geometry = conv.weight, Geometry.of(conv)
     scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
     bias = torch.addcmul(norm.bias, norm.running_mean, scale, value=-1).to(x.dtype)

@@ -4,9 +4,9 @@ import platform
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from dab_mm.compat.torch_modes import cpu_autocast_dtype, is_hooked, is_ordinary_on_cpu
+from dab_mm.compat.torch_modes import autocast_dtype
 from dab_mm.ops.backends import HAS_BFLOAT16
 
 _DTYPES = (torch.float32, torch.bfloat16) if HAS_BFLOAT16 else (torch.float32,)
@@ -25,12 +25,5 @@ USE_OWN_PRODUCT = is_amd()
 
 def compute_dtype(x: Tensor) -> torch.dtype | None:
     """The type to compute on `x` in, which autocast may set, or None if that isn't supported."""
-    dtype = cpu_autocast_dtype() or x.dtype
+    dtype = autocast_dtype("cpu") or x.dtype
     return dtype if dtype in _DTYPES and x.dtype in _DTYPES else None
-
-
-def can_bypass(module: object, *classes: type[nn.Module]) -> bool:
-    """Whether `module` is exactly one of `classes`, and nobody would miss the call to it."""
-    if not isinstance(module, nn.Module) or type(module) not in classes or is_hooked(module):
-        return False
-    return all(x is None or is_ordinary_on_cpu(x) for x in module._parameters.values())

@@ -1,1 +1,1 @@
-"""The deformable operators on a GPU: our Triton kernel, and those that mmcv was compiled with."""
+"""The faster forms on a GPU: CUDA graphs, cuDNN, our Triton kernel, and compiled mmcv."""

@@ -1,8 +1,56 @@
-"""The back end of our Triton kernel."""
+"""The back end of our Triton kernel, which runs on a device once it has passed a check there."""
 
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from inspect import unwrap
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from dab_mm.ops import gather
+from dab_mm.ops.backends import Backend, launcher
 from dab_mm.ops.cuda import gather_kernel
+from dab_mm.ops.cuda.operators import resnet_features, run_network
 from dab_mm.ops.gather_autograd import sum_samples_on
 
-sum_samples = partial(sum_samples_on, gather_kernel)
+__all__ = ["resnet_features", "run_network", "sum_samples"]
+
+_CHECKED_SIZES = [(6, 7), (3, 4), (2, 2), (1, 1)]
+
+
+def sum_samples(
+    value: Tensor, sizes: gather.Sizes, points: Tensor, weights: Tensor, normalised: bool
+) -> Tensor:
+    _check(gather_kernel, value.device)
+    return sum_samples_on(gather_kernel, value, sizes, points, weights, normalised)
+
+
+@cache
+@launcher(Backend.TRITON)
+def _check(kernels: Any, device: torch.device) -> None:
+    # A new thread is free of the caller's autocast, inference mode and checkpointing.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(_compare_with_pytorch, kernels, device).result()
+
+
+def _compare_with_pytorch(kernels: Any, device: torch.device) -> None:
+    """In the usual models' heads, levels and points, so that nothing more has to be compiled."""
+    draw = partial(torch.rand, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    num_cells = sum(height * width for height, width in _CHECKED_SIZES)
+    samples = 2, 3, 8, len(_CHECKED_SIZES), 4
+    inputs = draw(2, num_cells, 8, 32), 1.2 * draw(*samples, 2) - 0.1, draw(samples)
+    grad = draw(2, 3, 8, 32)
+
+    value, points, weights = (x.to(device) for x in inputs)
+    arguments = value, gather.level_table(_CHECKED_SIZES, value), points, weights, True
+    grad_value = torch.zeros_like(value)
+    other_grads = kernels.gather_backward(*arguments, grad.to(device), grad_value)
+    found = kernels.gather(*arguments), grad_value, *other_grads
+
+    value, points, weights = (x.requires_grad_() for x in inputs)
+    output = unwrap(gather.sum_samples)(value, _CHECKED_SIZES, points, weights, True)
+    expected = output, *torch.autograd.grad(output, inputs, grad)
+    pairs = zip(found, expected, strict=True)
+    if not all(torch.allclose(x.cpu(), y, rtol=1e-4, atol=1e-3) for x, y in pairs):
+        raise RuntimeError(f"its results on {device} differ from PyTorch's")

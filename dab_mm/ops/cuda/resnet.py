@@ -1,0 +1,69 @@
+"""MMDetection's ResNet, channels last, on cuDNN's convolutions with a fused shortcut and ReLU."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from mmdet.models.backbones.resnet import ResNet
+from torch import Tensor, nn
+
+from dab_mm.compat.torch_modes import autocast_dtype, is_hooked
+from dab_mm.ops.autograd import needs_grad
+from dab_mm.ops.folding import can_fold, folded_features, parts_of
+
+Affines = dict[nn.Module, tuple[Tensor, Tensor]]  # each norm's scale [C, 1, 1, 1] and bias [C]
+
+
+def resnet_features(images: Tensor, resnet: ResNet) -> tuple[Tensor, ...]:
+    parts = parts_of(resnet)
+    if any(map(is_hooked, parts)) or not can_fold(resnet, parts):
+        return NotImplemented
+    dtype = autocast_dtype("cuda") or images.dtype
+    affines = _affines([part for part in parts if isinstance(part, nn.BatchNorm2d)], dtype)
+    x = images.to(dtype, memory_format=torch.channels_last)
+    return folded_features(x, resnet, partial(_folded_conv, affines), resnet.maxpool)
+
+
+def _affines(norms: list[Any], dtype: torch.dtype) -> Affines:
+    """For many norms at once, because a launch takes longer than so little arithmetic."""
+    groups: dict[tuple, list] = {}
+    for norm in norms:
+        groups.setdefault((norm.eps, needs_grad(norm.weight, norm.bias)), []).append(norm)
+    affines = {}
+    for (eps, _), group in groups.items():
+        fields = ((x.weight, x.bias, x.running_mean, x.running_var) for x in group)
+        weight, bias, mean, variance = map(torch.cat, zip(*fields, strict=True))
+        scale = weight * (variance + eps).rsqrt()
+        bias = torch.addcmul(bias, mean, scale, value=-1).to(dtype)
+        widths = [norm.num_features for norm in group]
+        pairs = zip(scale.view(-1, 1, 1, 1).split(widths), bias.split(widths), strict=True)
+        affines.update(zip(group, pairs, strict=True))
+    return affines
+
+
+def _folded_conv(
+    affines: Affines,
+    x: Tensor,
+    conv: Any,
+    norm: nn.Module,
+    relu: bool = True,
+    shortcut: Tensor | None = None,
+) -> Tensor:
+    scale, bias = affines[norm]
+    weight = (conv.weight * scale).to(x.dtype, memory_format=torch.channels_last)
+    geometry = conv.stride, conv.padding, conv.dilation, conv.groups
+    if relu and _can_run_fused(x, weight) and not needs_grad(x, weight, bias, shortcut):
+        if shortcut is None:
+            return torch.cudnn_convolution_relu(x, weight, bias, *geometry)
+        return torch.cudnn_convolution_add_relu(x, weight, shortcut, 1, bias, *geometry)
+    y = F.conv2d(x, weight, bias, *geometry)
+    y = y if shortcut is None else y.add_(shortcut)
+    return y.relu_() if relu else y
+
+
+def _can_run_fused(x: Tensor, weight: Tensor) -> bool:
+    """cuDNN's fast kernels read 8 channels at a time."""
+    has_cudnn = x.is_cuda and torch.backends.cudnn.enabled and not torch.version.hip
+    outputs, inputs = weight.shape[:2]
+    return has_cudnn and outputs % 8 == inputs % 8 == 0

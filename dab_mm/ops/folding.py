@@ -1,0 +1,73 @@
+"""MMDetection's ResNet with its frozen batch norm folded in, for a back end's convolutions.
+
+Folding at each call leaves no copy of the weights that could go stale.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from mmdet.models.backbones.resnet import BasicBlock, Bottleneck, ResLayer, ResNet
+from torch import Tensor, nn
+
+from dab_mm.compat.torch_modes import is_hooked, is_ordinary
+
+# ``(x, conv, norm, relu=True, shortcut=None)`` to ``relu(norm(conv(x)) + shortcut)``.
+FoldedConv = Callable[..., Tensor]
+
+_WITHOUT_WEIGHTS = (nn.ReLU, nn.MaxPool2d, nn.Sequential, BasicBlock, Bottleneck, ResLayer)
+
+
+def parts_of(resnet: ResNet) -> list[nn.Module]:
+    return list(resnet.modules())[1:]
+
+
+def can_fold(resnet: ResNet, parts: list[nn.Module]) -> bool:
+    is_usual = not (resnet.deep_stem or resnet.with_cp or resnet.plugins)
+    return is_usual and all(map(_can_fold, parts))
+
+
+def _can_fold(module: Any) -> bool:
+    if type(module) is nn.Conv2d:
+        return can_fuse(module) and module.bias is None
+    if type(module) is nn.BatchNorm2d:
+        is_frozen = not module.training and module.track_running_stats
+        return can_bypass(module, nn.BatchNorm2d) and module.affine and is_frozen
+    return type(module) in _WITHOUT_WEIGHTS
+
+
+def can_fuse(conv: Any) -> bool:
+    if not can_bypass(conv, nn.Conv2d):
+        return False
+    return conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
+
+
+def can_bypass(module: object, *classes: type[nn.Module]) -> bool:
+    """Whether `module` is exactly one of `classes`, and nobody would miss the call to it."""
+    if not isinstance(module, nn.Module) or type(module) not in classes or is_hooked(module):
+        return False
+    return all(x is None or is_ordinary(x) for x in module._parameters.values())
+
+
+def folded_features(
+    x: Tensor, resnet: ResNet, convolve: FoldedConv, max_pool: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, ...]:
+    x = max_pool(convolve(x, resnet.conv1, resnet.norm1))
+    outputs = []
+    for index, name in enumerate(resnet.res_layers):
+        for block in getattr(resnet, name):
+            x = _folded_block(x, block, convolve)
+        if index in resnet.out_indices:
+            outputs.append(x)
+    return tuple(outputs)
+
+
+def _folded_block(x: Tensor, block: BasicBlock | Bottleneck, convolve: FoldedConv) -> Tensor:
+    shortcut = x
+    y = convolve(x, block.conv1, block.norm1)
+    if block.downsample is not None:
+        conv, norm = block.downsample
+        shortcut = convolve(x, conv, norm, relu=False)
+    if isinstance(block, BasicBlock):
+        return convolve(y, block.conv2, block.norm2, shortcut=shortcut)
+    y = convolve(y, block.conv2, block.norm2)
+    return convolve(y, block.conv3, block.norm3, shortcut=shortcut)

@@ -1,0 +1,184 @@
+"""What runs only on CUDA, against plain PyTorch. The parts that can, run on the CPU too."""
+
+import copy
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import assert_same_gradients, build, padded_batch, randomised, small_config
+from mmdet.models.backbones import ResNet
+from mmdet.structures import TrackDataSample
+from mmengine.optim import OptimWrapper
+from torch.testing import assert_close
+
+from dab_mm.ops import backends
+from dab_mm.ops.cuda.resnet import resnet_features
+from dab_mm.ops.graphs import RECORDINGS
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DETECTORS = ["detr_r50", "dab_detr_r50", "dab_deformable_detr_r50", "dab_dinov2_finetune"]
+
+
+@pytest.fixture(autouse=True)
+def without_tf32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("depth", [18, 50])
+def test_the_folded_resnet_equals_the_stock_one(device, depth):
+    resnet = randomised(ResNet(depth, base_channels=8, frozen_stages=1)).to(device)
+    resnet.train()
+    images, results = torch.randn(2, 3, 40, 56, device=device), []
+    for forward in (resnet_features, lambda images, resnet: resnet(images)):
+        resnet.zero_grad()
+        maps = forward(images, resnet)
+        sum(level.square().mean() for level in maps).backward()
+        results.append((maps, {n: x.grad for n, x in resnet.named_parameters() if x.requires_grad}))
+    (maps, gradients), (expected_maps, expected_gradients) = results
+    with torch.no_grad():
+        assert_close(
+            [maps, resnet_features(images, resnet)], [expected_maps] * 2, atol=1e-3, rtol=1e-3
+        )
+    assert_same_gradients(gradients, expected_gradients)
+
+
+def test_a_triton_kernel_with_wrong_results_is_given_up(monkeypatch):
+    pytest.importorskip("triton")
+    from dab_mm.ops.cpu import gather_kernel
+    from dab_mm.ops.cuda import triton_operators
+
+    class Shifted(SimpleNamespace):
+        __hash__ = object.__hash__
+
+    def shifted(*arguments):
+        return gather_kernel.gather(*arguments) + 0.01
+
+    messages = []
+    monkeypatch.setattr(backends, "print_log", lambda message, *_: messages.append(message))
+    monkeypatch.setattr(backends, "_reported", set())
+    cpu = torch.device("cpu")
+    with torch.inference_mode(), torch.autocast("cpu"):
+        triton_operators._check(gather_kernel, cpu)
+    with pytest.raises(backends.KernelError):
+        triton_operators._check(
+            Shifted(gather=shifted, gather_backward=gather_kernel.gather_backward), cpu
+        )
+    assert len(messages) == 1 and "differ from PyTorch's" in messages[0]
+
+
+def on_gpu(name):
+    return randomised(build(small_config(name))).cuda().eval()
+
+
+@torch.no_grad()
+def assert_as_on_cpu(model, sizes=((96, 160), (130, 70))):
+    batch = padded_batch(sizes)
+    expected = copy.deepcopy(model).cpu()(**batch)
+    found = model(batch["inputs"].cuda(), batch["data_samples"])
+    assert_close(found, expected, atol=1e-3, rtol=1e-3, check_device=False)
+
+
+def recorded(name):
+    model = on_gpu(name)
+    for _ in range(3):
+        assert_as_on_cpu(model)
+    assert len(RECORDINGS[model].graphs) == 1
+    return model
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", DETECTORS)
+def test_graphs_follow_the_inputs_and_the_weights(name):
+    model = recorded(name)
+    for _ in range(3):
+        assert_as_on_cpu(model, [(128, 128)] * 2)
+        assert_as_on_cpu(model, [(100, 160), (130, 90)])  # the first shape, padded otherwise
+        for parameter in model.parameters():
+            parameter.data.mul_(0.98)  # as weight averaging writes, with no new version
+    assert len(RECORDINGS[model].graphs) == 2
+    assert model.train() not in RECORDINGS
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.positional_encoding, "scale", 1.0),
+        lambda model: setattr(model.decoder, "layers", model.decoder.layers[:1]),
+        lambda model: model.encoder.register_forward_hook(lambda _, inputs, output: inputs[0]),
+        lambda model: setattr(model.query_embedding.weight, "data", torch.randn(12, 4).cuda()),
+    ],
+)
+def test_a_changed_model_is_not_replayed(change):
+    change(model := recorded("dab_detr_r50"))
+    for _ in range(4):
+        assert_as_on_cpu(model)
+
+
+@needs_cuda
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_graphs_under_autocast_and_from_several_threads(dtype):
+    model, images = on_gpu("dab_deformable_detr_r50"), torch.randn(8, 1, 3, 96, 96).cuda()
+
+    def run(image, uses_graphs=True):
+        with torch.set_grad_enabled(not uses_graphs), torch.autocast("cuda", dtype):
+            return model(image)[1].detach()
+
+    expected = [run(image, uses_graphs=False) for image in images]
+    with ThreadPoolExecutor(3) as threads:
+        assert_close(list(threads.map(run, images)), expected, atol=0.03, rtol=0)
+    assert RECORDINGS[model].graphs
+
+
+@contextmanager
+def at_most_waits(limit):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits = [
+        f"{x.filename}:{x.lineno}" for x in caught if "called a synchronizing" in str(x.message)
+    ]
+    assert 1 <= len(waits) <= limit, waits
+
+
+def loaded_batch(as_pairs):
+    samples = padded_batch([(64, 96)] * 2)["data_samples"]
+    images = torch.randint(256, (2, 2, 3, 64, 96), dtype=torch.uint8)
+    if not as_pairs:
+        return dict(inputs=list(images[:, 0]), data_samples=samples)
+    for sample in samples:
+        sample.gt_instances.labels.zero_()
+        sample.gt_instances.instances_ids = torch.arange(len(sample.gt_instances))
+    pairs = [TrackDataSample(video_data_samples=[x, x.clone()]) for x in samples]
+    return dict(inputs=list(images), data_samples=pairs)
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", [*DETECTORS[:3], "dn_dab_detr_r50", "transcenter_demo"])
+def test_a_training_step_waits_twice_at_most(name):
+    model, is_tracker = on_gpu(name).train(), "transcenter" in name
+    optimizer = OptimWrapper(torch.optim.AdamW(model.parameters()))
+    model.train_step(loaded_batch(is_tracker), optimizer)
+    with at_most_waits(2):
+        model.train_step(loaded_batch(is_tracker), optimizer)
+
+
+@needs_cuda
+def test_a_tracked_frame_equals_the_cpus_and_waits_twice_at_most():
+    model, batch = on_gpu("transcenter_demo"), loaded_batch(as_pairs=True)
+    batch = {key: values[:1] for key, values in batch.items()}
+    (expected,) = copy.deepcopy(model).cpu().test_step(copy.deepcopy(batch))
+    (found,) = model.test_step(copy.deepcopy(batch))
+    for frame in (0, 1):
+        pair = (dict(x[frame].pred_instances.items()) for x in (found, expected))
+        assert_close(*pair, atol=1e-2, rtol=1e-3)
+    with at_most_waits(2 * len(found)):
+        model.test_step(batch)
