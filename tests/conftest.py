@@ -43,6 +43,10 @@ def short_collections():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton lists its objects as leaked
+
+
 @pytest.fixture(autouse=True)
 def bfloat16_on_any_cpu(monkeypatch):
     monkeypatch.setattr("dab_mm.layers.network.cpu_suits_bfloat16", lambda: True)

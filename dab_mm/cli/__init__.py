@@ -1,6 +1,7 @@
 """The ``dab-mm`` command. Heavy imports wait until a command runs, so that ``--help`` is quick."""
 
 import argparse
+import atexit
 import gc
 import sys
 from collections.abc import Sequence
@@ -62,4 +63,5 @@ def _import_stack() -> None:
     with redirect_stdout(sys.stderr):  # some print as they load
         import_module("mmdet.datasets")
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton lists its objects as leaked
     gc.enable()

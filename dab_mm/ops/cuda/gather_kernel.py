@@ -64,7 +64,8 @@ def _launch(kernel: Any, *tensors: Tensor, normalised: bool) -> None:
     settings, rows = constants(value, weights, normalised), weights.shape[:3].numel()
     grid = (triton.cdiv(rows, settings["BLOCK_ROWS"]),)
     with torch.cuda.device_of(value):
-        kernel[grid](*tensors, rows, weights.shape[1], value.shape[1], **settings)
+        counts = rows, weights.shape[1], value.shape[1]
+        kernel[grid](*tensors, *counts, **settings, enable_fp_fusion=True)
 
 
 @triton.jit
