@@ -52,13 +52,13 @@ def _roi_align(
 
 
 def sigmoid_focal_loss_forward(
-    logits: Tensor, labels: Tensor, weight: Tensor, output: Tensor, **settings: float
+    logits: Tensor, labels: Tensor, weight: Tensor, output: Tensor, **settings: Any
 ) -> None:
     output.copy_(_focal_loss(at_least_float32(logits), labels, weight, **settings))
 
 
 def sigmoid_focal_loss_backward(
-    logits: Tensor, labels: Tensor, weight: Tensor, slopes: Tensor, **settings: float
+    logits: Tensor, labels: Tensor, weight: Tensor, slopes: Tensor, **settings: Any
 ) -> None:
     loss = partial(_focal_loss, labels=labels, weight=weight, **settings)
     _write_gradients(loss, [logits], torch.ones_like(logits), [slopes])
@@ -97,7 +97,7 @@ def ms_deform_attn_backward(
 
 
 def deform_conv_forward(
-    input: Tensor, weight: Tensor, offset: Tensor, output: Tensor, *buffers: Tensor, **settings: int
+    input: Tensor, weight: Tensor, offset: Tensor, output: Tensor, *buffers: Tensor, **settings: Any
 ) -> None:
     output.copy_(_deform_conv(*map(at_least_float32, (input, offset, weight)), **settings))
 
@@ -110,7 +110,7 @@ def deform_conv_backward_input(
     grad_offset: Tensor,
     weight: Tensor,
     *buffers: Tensor,
-    **settings: int,
+    **settings: Any,
 ) -> None:
     convolve = partial(_deform_conv, **settings)
     _write_gradients(convolve, [input, offset, weight], grad, [grad_input, grad_offset, None])
@@ -122,14 +122,14 @@ def deform_conv_backward_parameters(
     grad: Tensor,
     grad_weight: Tensor,
     *buffers: Tensor,
-    **settings: int,
+    **settings: Any,
 ) -> None:
     weight = torch.zeros_like(grad_weight)  # the gradient is the same at any weight
     convolve = partial(_deform_conv, **settings)
     _write_gradients(convolve, [input, offset, weight], grad, [None, None, grad_weight])
 
 
-def _deform_conv(input: Tensor, offset: Tensor, weight: Tensor, **settings: int) -> Tensor:
+def _deform_conv(input: Tensor, offset: Tensor, weight: Tensor, **settings: Any) -> Tensor:
     mask = torch.ones_like(offset[:, ::2])
     pairs = [(settings[f"{name}H"], settings[f"{name}W"]) for name in ("d", "pad", "dilation")]
     stride, padding, dilation = pairs
@@ -148,7 +148,7 @@ def modulated_deform_conv_forward(
     mask: Tensor,
     output: Tensor,
     columns: Tensor,
-    **settings: int,
+    **settings: Any,
 ) -> None:
     tensors = map(at_least_float32, (input, weight, bias, offset, mask))
     output.copy_(_modulated_deform_conv(*tensors, **settings))
@@ -163,7 +163,7 @@ def modulated_deform_conv_backward(
     mask: Tensor,
     columns: Tensor,
     *gradients_and_grad: Tensor,
-    **settings: int,
+    **settings: Any,
 ) -> None:
     *gradients, grad = gradients_and_grad
     convolve = partial(_modulated_deform_conv, **settings)
@@ -171,7 +171,7 @@ def modulated_deform_conv_backward(
 
 
 def _modulated_deform_conv(
-    input: Tensor, weight: Tensor, bias: Tensor, offset: Tensor, mask: Tensor, **settings: int
+    input: Tensor, weight: Tensor, bias: Tensor, offset: Tensor, mask: Tensor, **settings: Any
 ) -> Tensor:
     names = "stride", "pad", "dilation"
     stride, padding, dilation = ((settings[f"{name}_h"], settings[f"{name}_w"]) for name in names)

@@ -49,11 +49,11 @@ class _Uploading(TorchFunctionMode):
         self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        match function.__name__, *args:
-            case "new_tensor", tensor, list() as numbers:
+        match function.__name__, args:
+            case "new_tensor", (tensor, list() as numbers):
                 if kwargs in ({}, {"device": tensor.device}):
                     return upload(numbers, tensor)
-            case "__getitem__", tensor, tuple() as indices:
+            case "__getitem__", (tensor, tuple() as indices):
                 return tensor[tuple(_as_index(index, tensor) for index in indices)]
         return function(*args, **kwargs)
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import chain
 from threading import RLock
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -86,9 +87,7 @@ class _Recordings:
 
 
 class _Graph:
-    def __init__(
-        self, images: Tensor, padding: Tensor | None, forward: Forward, pool: tuple | None
-    ) -> None:
+    def __init__(self, images: Tensor, padding: Tensor | None, forward: Forward, pool: Any) -> None:
         self.images, self.padding = images.clone(), None if padding is None else padding.clone()
         self.graph = torch.cuda.CUDAGraph()
         stream = _side_stream(images.device)
@@ -104,7 +103,7 @@ class _Graph:
             torch.set_autocast_cache_enabled(was_caching)
             torch.cuda.current_stream().wait_stream(stream)
 
-    def _record(self, forward: Forward, pool: tuple | None) -> tuple[Tensor, ...]:
+    def _record(self, forward: Forward, pool: Any) -> tuple[Tensor, ...]:
         """`torch.cuda.graph` would collect garbage and empty the cache first."""
         self.graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:

@@ -30,7 +30,7 @@ def _affines(norms: list[Any], dtype: torch.dtype) -> Affines:
     groups: dict[tuple, list] = {}
     for norm in norms:
         groups.setdefault((norm.eps, needs_grad(norm.weight, norm.bias)), []).append(norm)
-    affines = {}
+    affines: Affines = {}
     for (eps, _), group in groups.items():
         fields = ((x.weight, x.bias, x.running_mean, x.running_var) for x in group)
         weight, bias, mean, variance = map(torch.cat, zip(*fields, strict=True))
