@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from itertools import compress
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -38,26 +39,30 @@ def joined_detections(path: Path, truth: CocoFile, account: Account) -> np.ndarr
     found = results.found
     trained_on = {place for place, id in images.items() if id not in truth.imgs}
     images = {place: id for place, id in images.items() if place not in trained_on}
-    places = [place for place in found.places if place not in trained_on]
     if truth.val_share:
         account.note(held_out_note(truth))
-    placed = [n for n, place in enumerate(found.places) if place in images]
-    kept = [n for n in placed if found.classes[n] in classes]
-    account.totals[RESULTS] = len(places)
-    cause = f"in {len(set(places) - images.keys())} images that the truth lacks: not scored"
-    account.leave_out(RESULTS, len(places) - len(placed), cause)
-    placed_classes, names = [found.classes[n] for n in placed], results.class_names or {}
+    places = Counter(found.places)
+    unknown = places.keys() - images.keys() - trained_on
+    account.totals[RESULTS] = places.total() - sum(places[place] for place in trained_on)
+    cause = f"in {len(unknown)} images that the truth lacks: not scored"
+    account.leave_out(RESULTS, sum(places[place] for place in unknown), cause)
+
+    image_ranks = _ranks_of(found.places, images, truth.imgs)
+    labels = _ranks_of(found.classes, classes, truth.cats)
+    placed_classes = list(compress(found.classes, (image_ranks >= 0).tolist()))
+    names = results.class_names or {}
     joining.count_classes(account, RESULTS, placed_classes, classes, names, "not scored")
     known = classes.values() if results.class_names else truth.cats
     count_truth(account, truth, set(images.values()), known, "counted as missed")
+    rows = np.column_stack([image_ranks, found.boxes, results.scores, labels])
+    return rows[(image_ranks >= 0) & (labels >= 0)]
 
-    image_ranks, labels = ranks(truth.imgs), ranks(truth.cats)
-    return np.c_[
-        [image_ranks[images[found.places[n]]] for n in kept],
-        found.boxes[kept],
-        results.scores[kept],
-        [labels[classes[found.classes[n]]] for n in kept],
-    ]
+
+def _ranks_of(keys: Sequence, joined: Mapping, true_ids: Collection) -> np.ndarray:
+    """For each of the results' `keys`, the rank of the true id that it is `joined` to, or -1."""
+    true_ranks = ranks(true_ids)
+    key_ranks = {key: true_ranks[id] for key, id in joined.items()}
+    return np.array([key_ranks.get(key, -1) for key in keys], int)
 
 
 def count_truth(
@@ -89,12 +94,12 @@ def _of_list(records: list[dict]) -> DetectionFile:
     has_names = bool(records) and all("file_name" in record for record in records)
     places = [record["file_name" if has_names else "image_id"] for record in records]
     classes = [record["category_id"] for record in records]
-    numbers = np.array([[*record["bbox"], record["score"]] for record in records], float)
-    numbers = numbers.reshape(len(records), 5)
+    boxes = np.array([record["bbox"] for record in records], float).reshape(len(records), 4)
+    scores = np.array([record["score"] for record in records], float).reshape(len(records))
     if not all(isinstance(id, int | float | str) for id in {*places, *classes}):
         raise TypeError("an image_id or a category_id is neither a number nor text")
     files = {name: str(name) for name in places} if has_names else None
-    return DetectionFile(Boxes(places, numbers[:, :4], classes), numbers[:, 4], files, None, {})
+    return DetectionFile(Boxes(places, boxes, classes), scores, files, None, {})
 
 
 def _of_coco_file(contents: dict[str, Any]) -> DetectionFile:
