@@ -17,7 +17,11 @@ lint: .venv/.installed-dev
 test-current: .venv/.installed-dev
 	$(BIN)/pytest
 
-# DETR's AP on real images, and the export of every model.
+# Some of its files, such as test-files-a-s, so that CI can share them among its cores.
+test-files-%: .venv/.installed-dev
+	$(BIN)/pytest -p no:cacheprovider tests/test_[$*]*.py
+
+# DETR's AP on real images, the export of every model, and the wider sweeps.
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -m slow
 

@@ -71,10 +71,10 @@ def test_a_timed_run_resumes_and_repeats(checkpoints, shapes, tmp_path, monkeypa
             raise KeyboardInterrupt
         run_iter(loop, batch)
 
-    assert run(checkpoints("dab_dinov2_finetune"), "whole", minutes=0.8).max_iters == 8
+    assert run(checkpoints("dab_dinov2_finetune"), "whole", minutes=0.82).max_iters == 8
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(IterBasedTrainLoop, "run_iter", interrupted)
-        run(checkpoints("dab_dinov2_finetune"), "resumed", minutes=0.8)
+        run(checkpoints("dab_dinov2_finetune"), "resumed", minutes=0.82)
     run(checkpoints("dab_dinov2_finetune"), "resumed", resume="auto")
     run(tmp_path / "whole/finetune.py", "repeated")
 

@@ -91,6 +91,7 @@ def test_pickled_code_is_not_run(zipped, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch writes no TorchScript")
 def test_torchscript_is_refused(tmp_path):
     torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(str(tmp_path / "script.pt"))
     with pytest.raises(InputError, match="TorchScript"):

@@ -11,8 +11,11 @@ from helpers import ROOT
 triton = pytest.importorskip("triton")
 
 
-def test_the_operators_tests_pass_in_the_interpreter():
-    chosen = "(equals or exactly or finite or half) and not dtype1"
+@pytest.mark.parametrize(
+    "names", ["exactly or finite or half", pytest.param("equals", marks=pytest.mark.slow)]
+)
+def test_the_operators_tests_pass_in_the_interpreter(names):
+    chosen = f"({names}) and not dtype1"
     command = [sys.executable, "-m", "pytest", "-sk", chosen, "tests/test_deformable_ops.py"]
     env = {**os.environ, "TRITON_INTERPRET": "1", "DAB_MM_BACKEND": "triton"}
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
@@ -37,7 +40,9 @@ def test_it_compiles(name, architecture, value_type, channels, samples, tmp_path
     types = dict.fromkeys(kernel.arg_names, "*fp32") | dict.fromkeys(constants, "constexpr")
     types |= dict(value=f"*{value_type}", levels="*i64", rows="i32", queries="i32", cells="i32")
     source = triton.compiler.ASTSource(kernel, types, constants)
-    code = triton.compile(source, GPUTarget("cuda", architecture, 32)).asm
+    code = triton.compile(
+        source, GPUTarget("cuda", architecture, 32), dict(enable_fp_fusion=True)
+    ).asm
     assert code["cubin"] and f"sm_{architecture}" in code["ptx"]
     assert ("atom." in code["ptx"] or "red." in code["ptx"].replace("shared.", "")) == (
         name == "_backward"
