@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from dab_mm import InputError
 from dab_mm.config_files import CONFIG_DIR, read_config
 from dab_mm.detection.anchors import FrozenCentreAnchors, refine
-from dab_mm.detection.matching import match
+from dab_mm.detection.matching import ToMatch, match
 from dab_mm.layers import SinePositionalEncoding
 
 CONFIGS = [path.stem for path in CONFIG_DIR.glob("*detr*.py")] + ["examples/from_stock_config"]
@@ -212,6 +212,7 @@ def test_a_box_gets_its_nearest_queries_while_there_are_enough(num_queries, each
     truth = sample.gt_instances.bboxes
     corners = truth.repeat(3, 1)[None, None, :num_queries]
     costs = [lambda pred, gt, meta: torch.cdist(pred.bboxes, gt.bboxes)]
-    matches = match(torch.zeros(1, 1, num_queries, 3), corners, [sample], costs, matches_per_box=3)
+    task = ToMatch(torch.zeros(1, 1, num_queries, 3), corners, [sample])
+    (matches,) = match([task], costs, matches_per_box=3)
     assert torch.equal(corners[0, 0, matches.query[0]], truth[matches.gt[0]])
     assert set(matches.gt[0].bincount().tolist()) == {each}

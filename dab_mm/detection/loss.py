@@ -11,7 +11,7 @@ from mmengine.dist import get_world_size
 from torch import Tensor, nn
 
 from dab_mm.detection.boxes import box_scale
-from dab_mm.detection.matching import Matches, match
+from dab_mm.detection.matching import Matches, ToMatch, match
 from dab_mm.errors import InputError
 from dab_mm.ops.transfer import upload, without_blocking_uploads
 from dab_mm.registry import PartConfig, build_part
@@ -99,7 +99,8 @@ class SetLoss(nn.Module):
             logits, corners = pred_logits, pred_corners
             if may_overflow:
                 logits, corners = logits.nan_to_num(0, 0, 0), corners.nan_to_num(0, 0, 0)
-            matches = match(logits, corners, samples, self.match_costs, self.matches_per_box)
+            task = ToMatch(logits, corners, samples)
+            (matches,) = match([task], self.match_costs, self.matches_per_box)
         else:
             layers = torch.arange(num_layers, device=pred_logits.device)
             matches = Matches(*torch.broadcast_tensors(layers[:, None], *pairs))

@@ -1,6 +1,7 @@
 """Hungarian matching for all layers and images of a batch at once."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -29,25 +30,40 @@ class Matches(NamedTuple):
     gt: Tensor
 
 
+class ToMatch(NamedTuple):
+    """Predictions, and the samples whose true boxes they are matched to."""
+
+    logits: Tensor  # [L, B, Q, C]
+    corners: Tensor  # [L, B, Q, 4], in pixels
+    samples: list[DetDataSample]
+
+
 @torch.no_grad()
 def match(
-    pred_logits: Tensor,
-    pred_corners: Tensor,
-    samples: list[DetDataSample],
-    match_costs: MatchCosts,
-    matches_per_box: int = 1,
-) -> Matches:
-    """Match `pred_logits` [L, B, Q, C] and `pred_corners` [L, B, Q, 4], in pixels, to the samples'
-    true boxes. `match_costs` are MMDetection's.
+    tasks: Sequence[ToMatch], match_costs: MatchCosts, matches_per_box: int = 1
+) -> list[Matches]:
+    """Solve each of the `tasks`, after one transfer for all. `match_costs` are MMDetection's.
 
     Each box gets `matches_per_box` queries, or fewer if the image's boxes would need more than Q.
     """
-    num_layers, _, num_queries, _ = pred_logits.shape
-    gt_counts = [len(sample.gt_instances) for sample in samples]
-    is_crowded = num_layers * num_queries * sum(gt_counts) > MAX_COSTS_AT_ONCE
-    compute_costs = _costs_in_parts if is_crowded else _costs_at_once
-    costs_by_image = compute_costs(pred_logits, pred_corners, samples, match_costs)
+    costs: Iterator[Iterable[np.ndarray]]
+    if sum(map(_num_costs, tasks)) > MAX_COSTS_AT_ONCE:
+        costs = chain.from_iterable(_costs_in_parts(*task, match_costs) for task in tasks)
+    else:
+        costs = _costs_at_once(tasks, match_costs)
+    return [_solve(task, islice(costs, len(task.samples)), matches_per_box) for task in tasks]
 
+
+def _num_costs(task: ToMatch) -> int:
+    num_layers, _, num_queries, _ = task.logits.shape
+    return num_layers * num_queries * sum(len(sample.gt_instances) for sample in task.samples)
+
+
+def _solve(
+    task: ToMatch, costs_by_image: Iterable[Iterable[np.ndarray]], matches_per_box: int
+) -> Matches:
+    num_queries = task.logits.shape[2]
+    gt_counts = [len(sample.gt_instances) for sample in task.samples]
     matches, first_gt = [], 0
     for image, layer_costs in enumerate(costs_by_image):
         copies = max(1, min(matches_per_box, num_queries // max(1, gt_counts[image])))
@@ -56,7 +72,7 @@ def match(
         layer = np.indices(query.shape)[0]
         matches.append(np.stack([layer, np.full_like(query, image), query, gt + first_gt]))
         first_gt += gt_counts[image]
-    return Matches(*upload(np.concatenate(matches, -1), pred_logits, torch.long))
+    return Matches(*upload(np.concatenate(matches, -1), task.logits, torch.long))
 
 
 def _assign(cost: np.ndarray, copies: int) -> tuple[np.ndarray, np.ndarray]:
@@ -66,18 +82,20 @@ def _assign(cost: np.ndarray, copies: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _costs_at_once(
-    logits: Tensor, corners: Tensor, samples: list[DetDataSample], match_costs: MatchCosts
+    tasks: Sequence[ToMatch], match_costs: MatchCosts
 ) -> Iterator[Iterable[np.ndarray]]:
-    """Each image's costs [L, Q, G], from one call of each term and one transfer for the batch."""
-    num_layers, _, num_queries, _ = logits.shape
-    image_costs = [
-        _cost(logits[:, image].flatten(0, 1), corners[:, image].flatten(0, 1), sample, match_costs)
-        for image, sample in enumerate(samples)
-    ]
-    batch_costs = _to_host(torch.cat(image_costs, 1), samples)
-    ends = np.cumsum([cost.shape[1] for cost in image_costs])
-    for cost in np.split(batch_costs, ends[:-1], 1):
-        yield cost.reshape(num_layers, num_queries, cost.shape[1])
+    """Each task's and image's costs [L, Q, G], from one call of each term, and one transfer."""
+    costs = []
+    for logits, corners, samples in tasks:
+        num_layers, _, num_queries, _ = logits.shape
+        for image, sample in enumerate(samples):
+            predicted = logits[:, image].flatten(0, 1), corners[:, image].flatten(0, 1)
+            cost = _cost(*predicted, sample, match_costs)
+            costs.append(cost.unflatten(0, (num_layers, num_queries)))
+    joined = _to_host(torch.cat([cost.flatten() for cost in costs]), tasks[0].samples)
+    ends = np.cumsum([cost.numel() for cost in costs])
+    for part, cost in zip(np.split(joined, ends[:-1]), costs, strict=True):
+        yield part.reshape(cost.shape)
 
 
 def _costs_in_parts(
