@@ -51,6 +51,7 @@ def pair(cfg):
 def assert_same_training(ours, stock, batch, tolerance=1e-3):
     losses, gradients = losses_and_gradients(ours, batch)
     stock_losses, stock_gradients = losses_and_gradients(stock, batch)
+    stock_losses = {name: loss.sum() for name, loss in stock_losses.items()}  # some have shape [1]
     assert_close(losses, stock_losses, rtol=1e-4, atol=1e-5)
     assert_same_gradients(gradients, stock_gradients, tolerance)
 

@@ -1,31 +1,15 @@
-"""What DAB-DETR and DAB-Deformable-DETR share: decoding anchors, and training on them."""
+"""What the DAB-DETRs and DINO share: decoding anchors, and training on them."""
 
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from typing import Any
 
 from mmdet.structures import DetDataSample
 from torch import Tensor, nn
 
 from dab_mm.detection.detector import TransformerDetector
+from dab_mm.detection.queries import Queries
 from dab_mm.layers.tokens import Memory, padding_mask
 from dab_mm.registry import PartConfig, build_part
-
-NO_OBJECT_LOGIT = -30.0
-
-
-class Proposals(NamedTuple):
-    """The encoder's own predictions, from which the first anchors can be taken."""
-
-    logits: Tensor  # [B, Q, C]
-    boxes: Tensor  # [B, Q, 4]
-
-
-class Queries(NamedTuple):
-    """The inputs of the decoder's first layer."""
-
-    content: Tensor  # [B, Q, D]
-    anchors: Tensor  # [B, Q, query_dim]
-    proposals: Proposals | None = None
 
 
 class AnchorDetector(TransformerDetector):
@@ -68,22 +52,10 @@ class AnchorDetector(TransformerDetector):
         with self.autocast(batch_inputs):
             memory = self.encode(batch_inputs, padding_mask(batch_inputs, samples))
             content, anchors, proposals = self.queries(memory)
-            attn_mask, num_noisy = None, 0
+            attn_mask = None
             if noisy is not None:
                 content, anchors, attn_mask = noisy.prepend_to(content, anchors)
-                num_noisy = noisy.content.shape[1]
             hidden, references = self.decoder(content, anchors, memory, head.fc_reg, attn_mask)
-
-        losses = head.loss(hidden[:, :, num_noisy:], references[:, :, num_noisy:], samples)
-        if noisy is not None:
-            logits, boxes = head(hidden[:, :, :num_noisy], references[:, :, :num_noisy])
-            logits = logits.masked_fill(noisy.padding[..., None], NO_OBJECT_LOGIT)
-            losses |= _prefixed("dn_", head.loss_by_feat(logits, boxes, samples, noisy.pairs))
-        if proposals is not None:
-            logits, boxes = proposals.logits[None], proposals.boxes[None]
-            losses |= _prefixed("enc_", head.loss_by_feat(logits, boxes, samples))
-        return losses
-
-
-def _prefixed(prefix: str, losses: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name.replace("loss", f"{prefix}loss"): loss for name, loss in losses.items()}
+        if proposals is None and noisy is None:  # MMDetection's heads take neither
+            return head.loss(hidden, references, samples)
+        return head.loss(hidden, references, samples, proposals, noisy)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from dab_mm.layers import MLP
 from dab_mm.weights import Weights
 
-LOGIT_EPS = 1e-3  # the authors'; MMDetection's decoder and transformers have 1e-5
+LOGIT_EPS = 1e-3  # DAB-DETR's authors'; MMDetection's decoder and transformers have the finer one
+FINE_LOGIT_EPS = 1e-5
 
 
 def refine(

@@ -4,9 +4,10 @@ from typing import Any, Literal
 
 from torch import nn
 
-from dab_mm.detection.anchor_detector import AnchorDetector, Queries
+from dab_mm.detection.anchor_detector import AnchorDetector
 from dab_mm.detection.anchors import build_anchor_table
 from dab_mm.detection.proposals import DenseProposalHead, ProposalHead
+from dab_mm.detection.queries import Queries
 from dab_mm.errors import InputError
 from dab_mm.layers import PyramidTokens
 from dab_mm.registry import MODELS, PartConfig

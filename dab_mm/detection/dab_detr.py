@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from dab_mm.detection.anchor_detector import AnchorDetector, Queries
+from dab_mm.detection.anchor_detector import AnchorDetector
 from dab_mm.detection.anchors import build_anchor_table
+from dab_mm.detection.queries import Queries
 from dab_mm.layers.tokens import Memory
 from dab_mm.registry import MODELS, PartConfig
 

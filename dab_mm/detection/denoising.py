@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from mmdet.models.layers import inverse_sigmoid
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox_xyxy_to_cxcywh
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ class NoisyQueries(NamedTuple):
 
     content: Tensor  # [B, N, D]
     anchors: Tensor  # [B, N, 4]
-    padding: Tensor  # [B, N], True where a query stands for no box
+    padding: Tensor  # [B, N], True where a query is left out of the loss
     pairs: Tensor  # [3, groups * G]: image, query, and true box counted through the batch
     group_ids: Tensor  # [N]
 
@@ -45,6 +46,10 @@ class DenoisingQueries(nn.Module):
         max_queries: In a crowded batch, make fewer groups rather than more queries than this.
         max_boxes: Of an image with more boxes, copy a random choice of so many. The
             self-attention's mask grows with the square of their number.
+        contrastive: As in DINO (arXiv 2203.03605), add to each group a negative copy of each box,
+            which is trained as background and doesn't count towards `max_queries`. The noise then
+            moves each edge: a positive's by up to `box_noise` times half the size, and a
+            negative's by once to twice as much.
     """
 
     def __init__(
@@ -56,39 +61,49 @@ class DenoisingQueries(nn.Module):
         label_noise: float = 0.2,
         max_queries: int = 1000,
         max_boxes: int = 1000,
+        contrastive: bool = False,
     ) -> None:
         super().__init__()
         self.label_embedding = nn.Embedding(num_classes, embed_dims)
         self.num_groups, self.max_queries = num_groups, max_queries
-        self.max_boxes = max_boxes
+        self.max_boxes, self.contrastive = max_boxes, contrastive
         self.box_noise, self.label_noise = box_noise, label_noise
 
     def forward(self, samples: list[DetDataSample]) -> NoisyQueries:
         """The queries for the `gt_instances` of B samples."""
         gt_labels = torch.cat([sample.gt_instances.labels for sample in samples])
         gt_corners = torch.cat([_normalised_corners(sample) for sample in samples])
-        gt_boxes = bbox_xyxy_to_cxcywh(gt_corners)
 
         chosen = self._choose_boxes(samples)
-        group_size = max(1, *map(len, chosen))
-        num_groups = max(1, min(self.num_groups, self.max_queries // group_size))
+        num_places = max(1, *map(len, chosen))
+        num_groups = max(1, min(self.num_groups, self.max_queries // num_places))
+        copies_per_group = 2 if self.contrastive else 1
+        num_copies = num_groups * copies_per_group
         triples = [
-            (image, group * group_size + place, gt)
-            for group in range(num_groups)
+            (image, copy * num_places + place, gt)
+            for copy in range(num_copies)
             for image, gt_indices in enumerate(chosen)
             for place, gt in enumerate(gt_indices)
         ]
-        pairs = upload(triples, gt_labels).view(-1, 3).T
-        image, query, gt = pairs
+        copies = upload(triples, gt_labels).view(num_copies, len(triples) // num_copies, 3)
+        image, query, gt = copies.flatten(0, 1).T
+        shape = len(samples), num_copies * num_places
 
-        boxes = self._noisy_boxes(gt_boxes[gt])
+        padding = torch.ones(shape, dtype=torch.bool, device=gt_labels.device)
+        if self.contrastive:
+            is_negative = query // num_places % 2
+            boxes = self._boxes_with_noisy_edges(gt_corners[gt], is_negative)
+            padding.fill_(not triples)  # DINO trains the spare places as background too
+        else:
+            boxes = self._noisy_boxes(bbox_xyxy_to_cxcywh(gt_corners)[gt])
+            padding.index_put_((image, query), padding.new_zeros(()))
         content = self.label_embedding(self._noisy_labels(gt_labels[gt]))
-        shape = len(samples), num_groups * group_size
+        group_size = copies_per_group * num_places
         return NoisyQueries(
             content=content.new_zeros(*shape, content.shape[1]).index_put((image, query), content),
             anchors=boxes.new_full((*shape, 4), 0.5).index_put((image, query), boxes),
-            padding=boxes.new_ones(shape).index_put((image, query), boxes.new_zeros(())).bool(),
-            pairs=pairs,
+            padding=padding,
+            pairs=copies[::copies_per_group].flatten(0, 1).T,
             group_ids=torch.arange(shape[1], device=gt_labels.device) // group_size,
         )
 
@@ -110,6 +125,14 @@ class DenoisingQueries(nn.Module):
         max_shift = self.box_noise * torch.cat([sizes / 2, sizes], 1)
         shift = max_shift * (2 * torch.rand_like(boxes) - 1)
         return (boxes + shift).clamp(LOGIT_EPS, 1)
+
+    def _boxes_with_noisy_edges(self, corners: Tensor, is_negative: Tensor) -> Tensor:
+        half_sizes = (corners[:, 2:] - corners[:, :2]).repeat(1, 2) / 2
+        distances = torch.rand_like(corners) + is_negative[:, None]
+        signs = 2 * torch.randint_like(corners, 2) - 1
+        moved = corners + self.box_noise * half_sizes * distances * signs
+        boxes = bbox_xyxy_to_cxcywh(moved.clamp(0, 1))
+        return inverse_sigmoid(boxes, LOGIT_EPS).sigmoid()  # edges may have crossed
 
     def _noisy_labels(self, labels: Tensor) -> Tensor:
         random_labels = torch.randint_like(labels, self.label_embedding.num_embeddings)

@@ -4,6 +4,7 @@ The heads' `loss` and `predict` have MMDetection's signatures, so they serve in 
 """
 
 import math
+from typing import Any
 
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
@@ -12,8 +13,8 @@ from torch import Tensor, nn
 from torchvision.ops import batched_nms
 
 from dab_mm.detection.boxes import box_scale
-from dab_mm.detection.loss import SetLoss
-from dab_mm.errors import not_finite
+from dab_mm.detection.loss import Predictions, SetLoss
+from dab_mm.errors import InputError, not_finite
 from dab_mm.layers import Linear
 from dab_mm.ops.transfer import upload
 from dab_mm.registry import PartConfig
@@ -49,8 +50,18 @@ class SetHead(nn.Module):
         matches_per_box: int = 1,
         train_cfg: PartConfig | None = None,
         test_cfg: PartConfig | None = None,
+        **unknown: Any,
     ) -> None:
         super().__init__()
+        if "share_pred_layer" in unknown:  # only those two detectors pass it
+            raise InputError(
+                f"dab_mm.{type(self).__name__} doesn't fit MMDetection's DINO or DeformableDETR, "
+                "which take their own DINOHead and DeformableDETRHead. For our heads, set "
+                "model.type to dab_mm.DINO or dab_mm.DeformableDETR"
+            )
+        if unknown:
+            name = next(iter(unknown))
+            raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {name!r}")
         assigner = (train_cfg or {}).get("assigner")
         self.criterion = SetLoss(
             num_classes,
@@ -76,15 +87,19 @@ class SetHead(nn.Module):
         return classifier
 
     def loss_by_feat(
-        self,
-        pred_logits: Tensor,
-        pred_boxes: Tensor,
-        samples: list[DetDataSample],
-        pairs: Tensor | None = None,
+        self, pred_logits: Tensor, pred_boxes: Tensor, samples: list[DetDataSample]
     ) -> dict[str, Tensor]:
-        """The losses of `SetLoss.forward`, which describes `pairs`."""
-        first_layer = 0 if self.aux_loss else -1
-        return self.criterion(pred_logits[first_layer:], pred_boxes[first_layer:], samples, pairs)
+        """The losses of `SetLoss.forward`."""
+        return self.losses_of({"": Predictions(pred_logits, pred_boxes, samples)})
+
+    def losses_of(self, predictions: dict[str, Predictions]) -> dict[str, Tensor]:
+        """The same for several predictions, whose keys go into their losses' names."""
+        trained = [pred if self.aux_loss else pred.last_layer() for pred in predictions.values()]
+        return {
+            name.replace("loss", f"{prefix}loss"): loss
+            for prefix, losses in zip(predictions, self.criterion(*trained), strict=True)
+            for name, loss in losses.items()
+        }
 
     def predict_by_feat(
         self, pred_logits: Tensor, pred_boxes: Tensor, samples: list[DetDataSample], rescale: bool

@@ -1,8 +1,10 @@
 """The set loss: match each layer's predictions to the true boxes, then compare the pairs."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
-from mmdet.models.losses import FocalLoss, QualityFocalLoss
+from mmdet.models.losses import FocalLoss, QualityFocalLoss, VarifocalLoss
 from mmdet.registry import TASK_UTILS
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps, bbox_xyxy_to_cxcywh
@@ -12,11 +14,29 @@ from torch import Tensor, nn
 
 from dab_mm.detection.boxes import box_scale
 from dab_mm.detection.matching import Matches, ToMatch, match
+from dab_mm.detection.quality_focal_loss import scores_by_class
 from dab_mm.errors import InputError
 from dab_mm.ops.transfer import upload, without_blocking_uploads
 from dab_mm.registry import PartConfig, build_part
 
 LayerLosses = tuple[Tensor, ...]  # a scalar for each layer
+
+
+class Predictions(NamedTuple):
+    """What a loss is taken of."""
+
+    logits: Tensor  # [L, B, Q, C]
+    boxes: Tensor  # [L, B, Q, 4], as normalised (cx, cy, w, h)
+    samples: list[DetDataSample]  # B of them, with `gt_instances`
+    # [3, N], the indices of an image, a query, and a true box counted through the batch. If they
+    # are given, they take the place of the matching in every layer.
+    pairs: Tensor | None = None
+
+    def to(self, dtype: torch.dtype) -> "Predictions":
+        return self._replace(logits=self.logits.to(dtype), boxes=self.boxes.to(dtype))
+
+    def last_layer(self) -> "Predictions":
+        return self._replace(logits=self.logits[-1:], boxes=self.boxes[-1:])
 
 
 class SetLoss(nn.Module):
@@ -49,62 +69,49 @@ class SetLoss(nn.Module):
         self.sync_cls_avg_factor = sync_cls_avg_factor
         self.matches_per_box = matches_per_box
 
-    def forward(
-        self,
-        pred_logits: Tensor,
-        pred_boxes: Tensor,
-        samples: list[DetDataSample],
-        pairs: Tensor | None = None,
-    ) -> dict[str, Tensor]:
-        """The last layer's three losses, and each earlier layer's under ``d0.``, ``d1.``...
-
-        Args:
-            pred_logits: [L, B, Q, C].
-            pred_boxes: [L, B, Q, 4], as normalised (cx, cy, w, h).
-            samples: B samples with `gt_instances`.
-            pairs: [3, N], the indices of an image, a query, and a true box counted through the
-                batch. If they are given, they take the place of the matching in every layer.
+    def forward(self, *predictions: Predictions) -> list[dict[str, Tensor]]:
+        """For each of `predictions`, which are of one batch: the last layer's three losses, and
+        each earlier layer's under ``d0.``, ``d1.``...
         """
-        device = pred_logits.device
+        logits, boxes, samples, _ = predictions[0]
         # In float16 an overflow is no fault: the loss is then NaN, and its scaler skips the step.
-        may_overflow = pred_logits.dtype == torch.float16
+        may_overflow = logits.dtype == torch.float16
+        dtype = torch.promote_types(boxes.dtype, torch.float32)
+        device = logits.device
         with torch.autocast(device.type, enabled=False), without_blocking_uploads(device):
-            dtype = torch.promote_types(pred_boxes.dtype, torch.float32)
-            loss_cls, loss_bbox, loss_iou = self._layer_losses(
-                pred_logits.to(dtype), pred_boxes.to(dtype), samples, pairs, may_overflow
-            )
-        losses = {}
-        last = len(pred_logits) - 1
-        for layer in (last, *range(last)):
-            prefix = "" if layer == last else f"d{layer}."
-            losses[f"{prefix}loss_cls"] = loss_cls[layer]
-            losses[f"{prefix}loss_bbox"] = loss_bbox[layer]
-            losses[f"{prefix}loss_iou"] = loss_iou[layer]
-        return losses
+            exact = [pred.to(dtype) for pred in predictions]
+            scales = upload([box_scale(sample) for sample in samples], boxes, dtype)
+            corners = [bbox_cxcywh_to_xyxy(pred.boxes) * scales[:, None] for pred in exact]
+            matches = self._matches(exact, corners, may_overflow)
+            return [
+                _by_name(*self._layer_losses(*inputs, scales))
+                for inputs in zip(exact, corners, matches, strict=True)
+            ]
 
-    def _layer_losses(
-        self,
-        pred_logits: Tensor,
-        pred_boxes: Tensor,
-        samples: list[DetDataSample],
-        pairs: Tensor | None,
-        may_overflow: bool,
-    ) -> tuple[LayerLosses, LayerLosses, LayerLosses]:
+    def _matches(
+        self, predictions: list[Predictions], corners: list[Tensor], may_overflow: bool
+    ) -> list[Matches]:
+        """The given pairs, or else those of the matching."""
         if self.match_costs is None:
             raise InputError("training needs model.train_cfg.assigner in the config")
-        num_layers, batch_size, num_queries, _ = pred_logits.shape
-        scales = upload([box_scale(sample) for sample in samples], pred_boxes)
-        pred_corners = bbox_cxcywh_to_xyxy(pred_boxes) * scales[:, None]
-        if pairs is None:
-            logits, corners = pred_logits, pred_corners
+        tasks = []
+        for (logits, _, samples, pairs), pred_corners in zip(predictions, corners, strict=True):
+            if pairs is not None:
+                continue
             if may_overflow:
-                logits, corners = logits.nan_to_num(0, 0, 0), corners.nan_to_num(0, 0, 0)
-            task = ToMatch(logits, corners, samples)
-            (matches,) = match([task], self.match_costs, self.matches_per_box)
-        else:
-            layers = torch.arange(num_layers, device=pred_logits.device)
-            matches = Matches(*torch.broadcast_tensors(layers[:, None], *pairs))
+                logits, pred_corners = logits.nan_to_num(0, 0, 0), pred_corners.nan_to_num(0, 0, 0)
+            tasks.append(ToMatch(logits, pred_corners, samples))
+        found = iter(match(tasks, self.match_costs, self.matches_per_box))
+        return [
+            next(found) if pred.pairs is None else _in_every_layer(pred.pairs, len(pred.logits))
+            for pred in predictions
+        ]
 
+    def _layer_losses(
+        self, predictions: Predictions, pred_corners: Tensor, matches: Matches, scales: Tensor
+    ) -> tuple[LayerLosses, LayerLosses, LayerLosses]:
+        pred_logits, pred_boxes, samples, _ = predictions
+        num_layers, batch_size, num_queries, _ = pred_logits.shape
         layer, image, query, gt = (indices.flatten() for indices in matches)
         matched = layer, image, query
         matched_boxes, matched_corners = pred_boxes[matched], pred_corners[matched]
@@ -140,9 +147,12 @@ class SetLoss(nn.Module):
         shape = pred_logits.shape[:3]
         background = gt_labels.new_full(shape, self.num_classes)
         labels = background.index_put(matched, gt_labels).flatten()
-        if isinstance(self.loss_cls, QualityFocalLoss):
+        if isinstance(self.loss_cls, QualityFocalLoss | VarifocalLoss):
             ious = bbox_overlaps(matched_corners.detach(), gt_corners, is_aligned=True)
-            return labels, ious.new_zeros(shape).index_put(matched, ious).flatten()
+            scores = ious.new_zeros(shape).index_put(matched, ious).flatten()
+            if isinstance(self.loss_cls, VarifocalLoss):
+                return scores_by_class(labels, scores, self.num_classes)
+            return labels, scores
         if isinstance(self.loss_cls, FocalLoss):
             # Given labels on a GPU, it would call a compiled operator.
             return F.one_hot(labels, self.num_classes + 1)[:, :-1]
@@ -159,6 +169,24 @@ class SetLoss(nn.Module):
         if not self.sync_cls_avg_factor:
             cls_avg_factor = counts[0].clamp(min=1)
         return cls_avg_factor, box_avg_factor
+
+
+def _in_every_layer(pairs: Tensor, num_layers: int) -> Matches:
+    layers = torch.arange(num_layers, device=pairs.device)
+    return Matches(*torch.broadcast_tensors(layers[:, None], *pairs))
+
+
+def _by_name(
+    loss_cls: LayerLosses, loss_bbox: LayerLosses, loss_iou: LayerLosses
+) -> dict[str, Tensor]:
+    losses = {}
+    last = len(loss_cls) - 1
+    for layer in (last, *range(last)):
+        prefix = "" if layer == last else f"d{layer}."
+        losses[f"{prefix}loss_cls"] = loss_cls[layer]
+        losses[f"{prefix}loss_bbox"] = loss_bbox[layer]
+        losses[f"{prefix}loss_iou"] = loss_iou[layer]
+    return losses
 
 
 def _sum_by_layer(losses: Tensor, num_layers: int) -> LayerLosses:

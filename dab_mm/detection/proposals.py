@@ -1,14 +1,19 @@
 """Taking a decoder's first anchors from the encoder's tokens."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
-from dab_mm.detection.anchor_detector import NO_OBJECT_LOGIT, Proposals, Queries
 from dab_mm.detection.anchors import build_box_mlp, refine
+from dab_mm.detection.queries import NO_OBJECT_LOGIT, Proposals, Queries
 from dab_mm.layers import Linear, PyramidTokens
 
 FINEST_PRIOR_SIZE = 0.05  # as a share of the image; it doubles with each level
 PRIOR_CELLS, MAX_PRIOR_SIZE = 4, 0.9  # of dense proposals
+# A candidate's prior must lie strictly between 0.01 and 0.99. The centres of 50 or 150 cells fall
+# on those very bounds, so a little is added to keep rounding from deciding.
+PRIOR_MARGIN = 0.01 + 1e-6
 
 
 class Proposer(nn.Module):
@@ -57,6 +62,44 @@ class DenseProposalHead(Proposer):
         boxes = refine(_prior_boxes_in_cells(memory), self.fc_reg, tokens)
         content, anchors = _select(tokens, best).detach(), _select(boxes, best).detach()
         return Queries(content, anchors, Proposals(logits, boxes))
+
+
+class Candidates(NamedTuple):
+    """Tokens that may propose a box, as in Deformable DETR and DINO.
+
+    Those at an image's very edge or in its padding are blank, and propose a box of ones.
+    """
+
+    tokens: Tensor  # [B, N, D]
+    logits: Tensor  # [B, N, C]
+    priors: Tensor  # [B, N, 4]
+
+    @staticmethod
+    def of(
+        memory: PyramidTokens, project: nn.Module, norm: nn.Module, classifier: nn.Module
+    ) -> "Candidates":
+        """All S tokens of `memory`."""
+        priors = _prior_boxes(memory)
+        if memory.padding is not None:
+            priors = priors.masked_fill(memory.padding[..., None], 1)
+        # In bfloat16, many scores would tie.
+        with torch.autocast(priors.device.type, enabled=False):
+            tokens = norm(project(memory.content.masked_fill(_is_blank(priors), 0)))
+            return Candidates(tokens, classifier(tokens), priors)
+
+    def best(self, scores: Tensor, count: int) -> "Candidates":
+        """Each image's `count` best by `scores` [B, N], or all if it has fewer."""
+        indices = scores.topk(min(count, scores.shape[1])).indices
+        return Candidates(*(_select(values, indices) for values in self))
+
+    def proposals(self, box_mlp: nn.Module) -> Proposals:
+        boxes = refine(self.priors, box_mlp, self.tokens)
+        return Proposals(self.logits, boxes.masked_fill(_is_blank(self.priors), 1))
+
+
+def _is_blank(priors: Tensor) -> Tensor:
+    """From `priors` [B, N, 4] to [B, N, 1]."""
+    return torch.minimum(priors, 1 - priors).amin(-1, keepdim=True) < PRIOR_MARGIN
 
 
 def _prior_boxes_in_cells(memory: PyramidTokens) -> Tensor:
