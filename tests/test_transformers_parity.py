@@ -33,23 +33,29 @@ SMALL = dict(
     decoder_attention_heads=4,
     id2label={0: "cat", 1: "dog", 2: "bird"},
 )
+TWO_STAGE = dict(with_box_refine=True, two_stage=True, two_stage_num_proposals=14)
 
 
-def backbone_settings(kind):
+def backbone_settings(kind, stages=(4,)):
     if kind == "native":
         resnet = transformers.ResNetConfig(
             embedding_size=8,
             hidden_sizes=[32, 64, 128, 256],
             depths=[1, 2, 1, 1],
-            out_features=["stage4"],
+            out_features=[f"stage{stage}" for stage in stages],
         )
         return dict(backbone_config=resnet, backbone=None, use_timm_backbone=False)
     return dict(backbone="resnet50" if kind == "dc5" else "resnet18", dilation=kind == "dc5")
 
 
 def saved_model(family, backbone, folder, **options):
-    settings = {**SMALL, **backbone_settings(backbone), "use_pretrained_backbone": False, **options}
-    if family == "detr":
+    is_pyramid = family == "deformable" and options.get("num_feature_levels") != 1
+    resnet = backbone_settings(backbone, (2, 3, 4) if is_pyramid else (4,))
+    settings = {**SMALL, **resnet, "use_pretrained_backbone": False, **options}
+    if family == "deformable":
+        config = transformers.DeformableDetrConfig(d_model=64, **settings)
+        model = transformers.DeformableDetrForObjectDetection(config)
+    elif family == "detr":
         model = transformers.DetrForObjectDetection(transformers.DetrConfig(d_model=32, **settings))
     elif family == "conditional":
         config = transformers.ConditionalDetrConfig(d_model=32, **settings)
@@ -80,6 +86,10 @@ def outputs_of_both(theirs, folder):
         ("conditional", "timm", {}),
         ("dab-detr", "timm", dict(temperature_height=15, temperature_width=40)),
         ("dab-detr", "native", dict(num_patterns=2, keep_query_pos=True)),
+        ("deformable", "native", dict(encoder_n_points=2, decoder_n_points=3)),
+        ("deformable", "native", dict(with_box_refine=True, num_feature_levels=5)),
+        pytest.param("deformable", "timm", TWO_STAGE, marks=pytest.mark.slow),
+        pytest.param("deformable", "dc5", dict(num_feature_levels=1), marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -102,7 +112,35 @@ def test_unused_coco_rows_count_in_the_softmax(tmp_path):
         assert_close(logits.softmax(-1)[..., label], expected.softmax(-1)[..., category_id])
 
 
-@pytest.mark.parametrize("family", ["detr", "conditional"])
+def test_two_stages_still_rank_by_the_first_row_which_coco_leaves_unused(tmp_path):
+    labels = {row: f"LABEL_{row}" for row in range(91)}
+    theirs = saved_model("deformable", "native", tmp_path, id2label=labels, **TWO_STAGE)
+    ours, logits, expected = outputs_of_both(theirs, tmp_path)
+    assert logits.shape[1:] == (14, 80)
+    label = ours.dataset_meta["classes"].index("backpack")
+    assert_close(logits[..., label], expected[..., 27], rtol=0, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, TWO_STAGE], ids=str)
+def test_deformable_detr_in_each_command(options, shapes, moving_shapes, tmp_path):
+    theirs = saved_model("deformable", "native", folder := tmp_path / "theirs", **options)
+    transformers.DeformableDetrImageProcessorPil(size=64, max_size=96).save_pretrained(folder)
+    main(["convert", str(folder), str(tmp_path / "ours.pth")])
+    outputs_of_both(theirs, tmp_path / "ours.pth")
+    image, footage = shapes / "images/val_0.png", moving_shapes / "val/c"
+    steps = ["--cfg-options", "train_cfg.max_iters=2"]
+    for words in [
+        ["detect", folder, image, "--explain", "--score-thr=0", "--out", tmp_path / "detect"],
+        ["track", folder, footage, "--out", tmp_path / "track"],
+        ["export", folder, tmp_path / "model.onnx"],
+        ["train", folder, "--data", shapes, "--work-dir", tmp_path / "train", *steps],
+    ]:
+        main(list(map(str, words)))
+    assert dab_mm.load_model(tmp_path / "train/best.pth").bbox_head.num_classes == 3
+
+
+@pytest.mark.parametrize("family", ["detr", "conditional", "deformable"])
 def test_pickled_file_with_the_names_that_transformers_5_has_in_memory(family, tmp_path):
     theirs = saved_model(family, "timm", tmp_path)
     assert any(".o_proj" in name for name in theirs.state_dict())

@@ -11,14 +11,16 @@ from dab_mm.weights import Weights, misfits, shapes_of
 
 # Settings that change a model's outputs but no tensor's shape, with their defaults.
 _SETTINGS_WITHOUT_SHAPE = {
+    "with_box_refine": False,
     "backbone.dc5": False,
     "backbone.strides": [1, 2, 2, 2],
     "backbone.dilations": [1, 1, 1, 1],
     "backbone.style": "pytorch",
     "positional_encoding.temperature": 10000,
-    "encoder.layer_cfg.self_attn_cfg.num_heads": None,
+    "positional_encoding.offset": 0.0,
+    "encoder.layer_cfg.self_attn_cfg.num_heads": 8,
     "encoder.layer_cfg.ffn_cfg.act_cfg.type": "ReLU",
-    "decoder.layer_cfg.cross_attn_cfg.num_heads": None,
+    "decoder.layer_cfg.cross_attn_cfg.num_heads": 8,
     "decoder.layer_cfg.cross_attn_cfg.add_position": False,
     "decoder.iter_update": True,
     "data_preprocessor.mean": None,

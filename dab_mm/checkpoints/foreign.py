@@ -16,6 +16,7 @@ Renames = Sequence[tuple[str, str]]
 
 COCO_CLASSES: tuple[str, ...] = CocoDataset.METAINFO["classes"]
 _CLASSIFIER = "bbox_head.fc_cls."
+_BRANCHES = "bbox_head.cls_branches"
 COCO_ROWS = 91  # one for each category id
 _UNUSED_IDS = [0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83]
 COCO_IDS = [row for row in range(COCO_ROWS) if row not in _UNUSED_IDS]
@@ -26,12 +27,12 @@ PLAIN_BOX_MLP = [
     (r"^bbox_head\.fc_reg\.layers\.1\.", "bbox_head.reg_ffn.layers.1."),
     (r"^bbox_head\.fc_reg\.layers\.2\.", "bbox_head.fc_reg."),
 ]
-# Deformable DETR's projections of the four levels.
-PYRAMID_NECK = [
+# Deformable DETR's projections of its levels.
+LEVEL_PROJECTIONS = [
     (r"^input_proj\.(\d)\.0\.", r"neck.convs.\1.conv."),
     (r"^input_proj\.(\d)\.1\.", r"neck.convs.\1.gn."),
-    (r"^neck\.convs\.3\.", "neck.extra_convs.0."),
 ]
+PYRAMID_NECK = [*LEVEL_PROJECTIONS, (r"^neck\.convs\.3\.", "neck.extra_convs.0.")]  # of four levels
 
 
 def rename(source: str, weights: Weights, renames: Renames) -> Weights:
@@ -51,9 +52,18 @@ def rename(source: str, weights: Weights, renames: Renames) -> Weights:
 
 def classifier_rows(weights: Weights) -> int:
     for name, tensor in weights.items():
-        if name.startswith(_CLASSIFIER):
+        if name.startswith((_CLASSIFIER, _BRANCHES)):
             return len(tensor)
     raise KeyError(f"{_CLASSIFIER}weight")
+
+
+def is_objectness(name: str, weights: Weights) -> bool:
+    """Whether this tensor is of the classifier with which a two-stage Deformable DETR ranks its
+    proposals. Its first row stands for any object, and its others for nothing.
+    """
+    if "pos_trans_fc.weight" not in weights:
+        return False
+    return name.startswith(f"{_BRANCHES}.{count_modules(weights, _BRANCHES) - 1}.")
 
 
 def cut_to_coco_classes(weights: Weights) -> None:
@@ -63,7 +73,9 @@ def cut_to_coco_classes(weights: Weights) -> None:
         rows = [*COCO_IDS, COCO_ROWS]
         classifier = [weights[f"{_CLASSIFIER}{name}"] for name in ("weight", "bias")]
         weights["bbox_head.unused_classes"] = torch.column_stack(classifier)[_UNUSED_IDS]
-    weights |= {name: x[rows] for name, x in weights.items() if name.startswith(_CLASSIFIER)}
+    for name, tensor in weights.items():
+        if name.startswith((_CLASSIFIER, _BRANCHES)):
+            weights[name] = tensor[: len(rows)] if is_objectness(name, weights) else tensor[rows]
 
 
 def config_for(
@@ -84,13 +96,14 @@ def config_for(
     projections = [f"neck.convs.{index}" for index in range(count_modules(weights, "neck.convs"))]
     found = {
         **resnet_settings(weights),
-        "num_queries": len(weights["query_embedding.weight"]),
         "neck.in_channels": [weights[f"{name}.conv.weight"].shape[1] for name in projections],
         "neck.out_channels": width,
         "positional_encoding.num_feats": width // 2,
         "bbox_head.embed_dims": width,
         "bbox_head.num_classes": classifier_rows(weights) - (family == "detr"),
     }
+    if "num_queries" not in settings:
+        found["num_queries"] = len(weights["query_embedding.weight"])
     for part, heads in zip(("encoder", "decoder"), num_heads, strict=True):
         attention = dict(embed_dims=width, num_heads=heads, dropout=dropout)
         found[f"{part}.num_layers"] = count_modules(weights, f"{part}.layers")

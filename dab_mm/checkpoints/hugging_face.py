@@ -1,4 +1,4 @@
-"""The three DETRs as transformers 4 and 5 save them, and backbones from there or from timm."""
+"""The four DETRs as transformers 4 and 5 save them, and backbones from there or from timm."""
 
 import re
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from dab_mm.checkpoints import deformable_detr
 from dab_mm.checkpoints.checkpoint import Checkpoint
 from dab_mm.checkpoints.foreign import (
     COCO_CLASSES,
@@ -79,6 +80,7 @@ _RENAMES = {
         (r"\.(self|cross)_attn_(q|k)(?:uery|ey)_", r".\2"),
         (r"\.(self|cross)_attn_value_", ".v_"),
     ],
+    "deformable_detr": [*_SHARED, *deformable_detr.RENAMES],
 }
 
 
@@ -89,6 +91,10 @@ def read(source: str, weights: Weights, folder: Path) -> Checkpoint:
         renames = _DINOV2 if model_type == "dinov2" else _RESNET
         return Checkpoint(source, rename(source, weights, renames), why_no_config=reason)
     weights = _join_projections(rename(source, weights, _RENAMES[model_type]))
+    found = _backbone_settings(source, settings)
+    if model_type == "deformable_detr":
+        weights = deformable_detr.complete(source, weights, settings)
+        found |= deformable_detr.model_settings(weights, settings)
 
     num_rows = classifier_rows(weights) - (model_type == "detr")
     labels = settings.get("id2label") or {}
@@ -99,7 +105,6 @@ def read(source: str, weights: Weights, folder: Path) -> Checkpoint:
         cut_to_coco_classes(weights)
         classes = COCO_CLASSES
 
-    found = _backbone_settings(source, settings)
     if model_type == "dab-detr":
         temperatures = settings["temperature_height"], settings["temperature_width"]
         found["positional_encoding.temperature"] = temperatures
@@ -125,10 +130,10 @@ def read(source: str, weights: Weights, folder: Path) -> Checkpoint:
 
 def _why_no_detector(model_type: str, weights: Weights) -> str | None:
     if model_type not in _RENAMES:
-        return f"it is a {model_type} model, not DETR, Conditional DETR or DAB-DETR"
+        return f"it is a {model_type} model, not DETR, Conditional, Deformable or DAB-DETR"
     if any(name.startswith("mask_head.") for name in weights):
         return "it is a segmentation model, of which only the backbone can be used"
-    if not weights.keys() & {"class_labels_classifier.weight", "class_embed.weight"}:
+    if not any(re.search(r"\b(class_labels_classifier|class_embed)\.", name) for name in weights):
         return "it has no classifier, so only its backbone can be used"
     return None
 

@@ -7,7 +7,7 @@ from typing import Any
 from dab_mm.checkpoints.checkpoint import Checkpoint
 from dab_mm.weights import Weights
 
-_OUR_DETECTORS = ("ConditionalDETR", "DABDETR", "DETR")
+_OUR_DETECTORS = ("ConditionalDETR", "DABDETR", "DETR", "DINO", "DeformableDETR")
 
 
 def read(source: str, weights: Weights, contents: dict[str, Any]) -> Checkpoint:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dab_mm.checkpoints.checkpoint import Checkpoint
+from dab_mm.checkpoints.foreign import is_objectness
 from dab_mm.data.names import match_classes
 from dab_mm.detection import DETRHead
 from dab_mm.errors import some_of
@@ -20,6 +21,7 @@ _BY_CLASS = re.compile(
     r"(fc_cls|cls_branches|label_embedding|heatmap\.output)(\.\d+)?\.(weight|bias)$"
 )
 _UNUSED = "bbox_head.unused_classes"
+_FIRST_ROW: Mixes = {0: {0: 1.0}}
 
 
 def with_classes(
@@ -33,11 +35,13 @@ def with_classes(
     old_classes = checkpoint.classes or ()
     mixes = _mixes(old_classes, classes, origins)
     initial, weights = model.state_dict(), dict(checkpoint.weights)
+    has_own_ranker = getattr(model, "with_box_refine", False)  # else all branches are one
     for name, rows in checkpoint.weights.items():
         if name in initial and _BY_CLASS.search(name):
             num_other_rows = len(rows) - len(old_classes)  # a softmax has one for "no object"
             if initial[name].shape == (len(classes) + num_other_rows, *rows.shape[1:]):
-                weights[name] = _mixed_rows(rows, initial[name], mixes, num_other_rows)
+                own_mixes = _FIRST_ROW if has_own_ranker and is_objectness(name, weights) else mixes
+                weights[name] = _mixed_rows(rows, initial[name], own_mixes, num_other_rows)
     if isinstance(getattr(model, "bbox_head", None), DETRHead) and _has_detr_head(checkpoint):
         weights[_UNUSED] = _unused_rows(checkpoint, mixes)
     carried = replace(checkpoint, weights=weights, classes=tuple(classes))

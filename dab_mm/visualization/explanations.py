@@ -40,6 +40,7 @@ def explain_detection(
     deformable = isinstance(attention, MultiScaleDeformableAttention)
     with (
         _recorded(attention if deformable else attention.attend) as attention_call,
+        _recorded(model.decoder.layers[0].cross_attn) as first_call,
         _recorded(model.positional_encoding) as encoding_call,
         _recorded(model.bbox_head) as head_call,
     ):
@@ -58,6 +59,8 @@ def explain_detection(
 
     panel = mmcv.imrescale(image, (PANEL_SIDE, PANEL_SIDE), interpolation="area")
     anchors = [references[0, 0, query].cpu() for references in head_call.args[1:]]
+    if deformable:  # the head gets a point as a box, if later layers have boxes
+        anchors[0] = anchors[0][: first_call.kwargs["reference_points"].shape[-1]]
     anchors = [anchor * box_to_image[: len(anchor)] for anchor in anchors]
     title = "anchor, layer by layer" if anchors else "box, layer by layer"
     panels = {title: _draw_anchors(panel, [*anchors, *boxes[:, query]])}
