@@ -1,7 +1,7 @@
 """The detectors beside MMDetection's, transformers' and ONNX Runtime, with the same weights.
 
 Inference goes from pixels to scored boxes, and a training step is forward, loss and backward.
-Unless a row says so, dropout is off, so that losses can be compared.
+Unless a row says so, dropout and DINO's noise are off, so that losses can be compared.
 """
 
 from collections.abc import Callable, Iterator
@@ -28,11 +28,17 @@ from dab_mm.data.config_parts import dicts_in
 from dab_mm.layers.tokens import padding_mask
 
 DAB, DEFORMABLE = "DAB-DETR", "DAB-Deformable-DETR"
+DEFORMABLE_DETR, TWO_STAGE = "Deformable DETR", "Two-stage Deformable DETR"
+WITH_REFINEMENT, DINO = "Refining Deformable DETR", "DINO"
 STOCK_CONFIGS = {
     DAB: "mmdet::dab_detr/dab-detr_r50_8xb2-50e_coco.py",
     "Conditional DETR": "mmdet::conditional_detr/conditional-detr_r50_8xb2-50e_coco.py",
     "DETR": "mmdet::detr/detr_r50_8xb2-150e_coco.py",
     DEFORMABLE: "mmdet::deformable_detr/deformable-detr-refine_r50_16xb2-50e_coco.py",
+    DEFORMABLE_DETR: "mmdet::deformable_detr/deformable-detr_r50_16xb2-50e_coco.py",
+    WITH_REFINEMENT: "mmdet::deformable_detr/deformable-detr-refine_r50_16xb2-50e_coco.py",
+    TWO_STAGE: "mmdet::deformable_detr/deformable-detr-refine-twostage_r50_16xb2-50e_coco.py",
+    DINO: "mmdet::dino/dino-4scale_r50_8xb2-12e_coco.py",
 }
 IN_TRANSFORMERS = {DAB: "dab-detr", "Conditional DETR": "conditional_detr", "DETR": "detr"}
 COMPARED = 100  # of an image's best scores
@@ -86,20 +92,25 @@ def rows(folder: Path, cases: list[Case] = CASES) -> Iterator[Row]:
         if case == CASES[0]:
             peers["ONNX Runtime"] = in_onnx_runtime
         has_floor = case.device == "cpu" and not case.varied
+        is_slow = case.model not in IN_TRANSFORMERS  # stock's deformable attention is
         yield Row(
             case.name,
             {name: partial(steps, case, folder) for name, steps in {OURS: ours, **peers}.items()},
-            steps=3 if case.model == DEFORMABLE or case.training or case.batch_size > 1 else 7,
-            warm_up=1 if case.model == DEFORMABLE else 2,
+            steps=3 if is_slow or case.training or case.batch_size > 1 else 7,
+            warm_up=1 if is_slow else 2,
             tolerance=5e-2 if case.bfloat16 else 1e-4,
             floor=(torch.bfloat16 if case.bfloat16 else torch.float32) if has_floor else None,
         )
 
 
 def checkpoint(model: str, folder: Path) -> Path:
-    """A Hugging Face folder of random weights, and in it ``model.pth`` in MMDetection's form."""
+    """A folder with ``model.pth``, of random weights in MMDetection's form.
+
+    For a model that is timed in transformers, it is a Hugging Face folder too.
+    """
     if not (folder / model).exists():
-        in_own_process(_write_checkpoint, model, folder / model)
+        write = _write_checkpoint if model in IN_TRANSFORMERS else _write_stock_checkpoint
+        in_own_process(write, model, folder / model)
     return folder / model
 
 
@@ -115,6 +126,24 @@ def _write_checkpoint(model: str, folder: Path) -> None:
     converted = load_model(folder, device="cpu")
     meta = dict(dataset_meta=converted.dataset_meta)
     torch.save(dict(state_dict=converted.state_dict(), meta=meta), folder / "model.pth")
+
+
+def _write_stock_checkpoint(model: str, folder: Path) -> None:
+    config = get_config(STOCK_CONFIGS[model]).model
+    config.backbone.init_cfg = None
+    weights = MODELS.build(config).state_dict()
+    for name, tensor in weights.items():
+        if name.endswith("running_var"):
+            tensor.fill_(2)
+        elif name == "level_embed":  # which is uninitialised
+            tensor.normal_()
+        elif name.endswith(("sampling_offsets.weight", "attention_weights.weight")):
+            tensor.normal_(std=0.02)  # at zero, every query would sample in one pattern
+        elif name == "query_embedding.weight" and model == DINO:
+            # Rounding may swap two proposals of nearly equal score. Then that changes nothing.
+            tensor[1:] = tensor[0]
+    folder.mkdir(parents=True)
+    torch.save(dict(state_dict=weights), folder / "model.pth")
 
 
 def draw_batch(case: Case, step: int) -> dict:
@@ -155,6 +184,8 @@ def _steps(
 def _built(config: Any, case: Case, folder: Path) -> Any:
     for part in () if case.dropout else dicts_in(config):
         part.update(dict.fromkeys(part.keys() & {"dropout", "attn_drop", "ffn_drop"}, 0.0))
+    if case.model == DINO:  # the same work, but losses that don't depend on the random draws
+        config.dn_cfg.update(label_noise_scale=1e-9, box_noise_scale=1e-9)
     model = MODELS.build(config)
     if case.model != DEFORMABLE:
         weights = torch.load(checkpoint(case.model, folder) / "model.pth", weights_only=True)
