@@ -135,6 +135,8 @@ def _write_stock_checkpoint(model: str, folder: Path) -> None:
     for name, tensor in weights.items():
         if name.endswith("running_var"):
             tensor.fill_(2)
+        elif "cls_branches" in name and name.endswith("bias"):  # or the box losses would not count
+            tensor.fill_(-4.6)
         elif name == "level_embed":  # which is uninitialised
             tensor.normal_()
         elif name.endswith(("sampling_offsets.weight", "attention_weights.weight")):
@@ -182,6 +184,9 @@ def _steps(
 
 
 def _built(config: Any, case: Case, folder: Path) -> Any:
+    if case.model not in IN_TRANSFORMERS and not case.dropout:  # mmcv's default is 0.1
+        config.encoder.layer_cfg.self_attn_cfg.dropout = 0.0
+        config.decoder.layer_cfg.cross_attn_cfg.dropout = 0.0
     for part in () if case.dropout else dicts_in(config):
         part.update(dict.fromkeys(part.keys() & {"dropout", "attn_drop", "ffn_drop"}, 0.0))
     if case.model == DINO:  # the same work, but losses that don't depend on the random draws
@@ -218,8 +223,6 @@ def stock(case: Case, folder: Path) -> Steps:
     if case.model == DEFORMABLE:  # another model, made the same size
         for part in (config.encoder, config.decoder):
             part.layer_cfg.ffn_cfg.feedforward_channels = 2048
-            part.layer_cfg.self_attn_cfg.dropout = 0.0
-        config.decoder.layer_cfg.cross_attn_cfg.dropout = 0.0
     return _in_mmdetection(config, case, folder)
 
 
