@@ -41,7 +41,7 @@ def small(name, **settings):
         cfg.model.backbone.update(depth=18, base_channels=8, stem_channels=8)
         cfg.model.neck.in_channels = [16, 32, 64]
     else:
-        cfg.model.backbone.update(embed_dims=8, depths=[2, 1, 1, 1], num_heads=[1, 2, 2, 2])
+        cfg.model.backbone.update(embed_dims=8, depths=[2, 1, 1, 2], num_heads=[1, 2, 2, 2])
         cfg.model.neck.in_channels = [8, 16, 32, 64]
     if "dn_cfg" in cfg.model:
         cfg.model.dn_cfg.group_cfg.num_dn_queries //= 10

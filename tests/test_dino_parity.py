@@ -3,8 +3,9 @@
 import pytest
 import torch
 from helpers import build, losses_and_gradients, padded_batch, randomised
+from mmdet.models import SwinTransformer
 from mmdet.models.losses import QualityFocalLoss, VarifocalLoss
-from stock_deformable import CONFIGS, DINO, PLAIN, REFINE, TWO_STAGE, full_size, pair, small
+from stock_deformable import CONFIGS, DINO, PLAIN, REFINE, SWIN, TWO_STAGE, full_size, pair, small
 from test_graphs import Transfers
 from test_stock_parity import QUALITY_FOCAL, assert_same_training
 from torch.testing import assert_close
@@ -43,7 +44,7 @@ def assert_same_inference(ours, stock, batch):
     assert_close(found, expected, rtol=1e-4, atol=1e-3)
 
 
-QUICK = PLAIN, REFINE, TWO_STAGE, DINO
+QUICK = PLAIN, REFINE, TWO_STAGE, DINO, SWIN
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,7 @@ QUICK = PLAIN, REFINE, TWO_STAGE, DINO
 )
 def test_outputs_losses_and_gradients(name, same_noise):
     stock, ours = pair(small(name))
-    for part in (ours, ours.encoder, ours.decoder, ours.bbox_head):
+    for part in (ours, ours.backbone, ours.encoder, ours.decoder, ours.bbox_head):
         assert type(part).__module__.startswith("dab_mm")
     batch = padded_batch(SIZES)
     assert_same_training(ours, stock, batch)
@@ -211,3 +212,16 @@ def test_varifocal_loss_aims_at_the_matched_boxs_iou():
     target[1, sample.gt_instances.labels] = iou[0]
     losses = head.loss_by_feat(logits[None, None], boxes[None, None], [sample])
     assert_close(losses["loss_cls"], VarifocalLoss(reduction="sum")(logits, target))
+
+
+@pytest.mark.parametrize("size", [(3, 5), (48, 96), (77, 130)], ids=str)
+@pytest.mark.parametrize("window_size", [3, 4])
+def test_swin_at_sizes_that_fill_its_windows_or_do_not(size, window_size):
+    settings = dict(embed_dims=4, depths=[2, 3, 2], num_heads=[1, 2, 4], out_indices=(0, 2))
+    stock, ours = (
+        kind(**settings, window_size=window_size, drop_path_rate=0)
+        for kind in (SwinTransformer, detection.SwinTransformer)
+    )
+    ours.load_state_dict(randomised(stock).state_dict())
+    images = torch.randn(2, 3, *size)
+    assert_close(ours(images), stock(images), rtol=1e-4, atol=1e-4)

@@ -20,6 +20,7 @@ from dab_mm.detection.detr import DETR
 from dab_mm.detection.detr_head import DETRHead
 from dab_mm.detection.dino import DINO
 from dab_mm.detection.quality_focal_loss import QualityFocalLoss
+from dab_mm.detection.swin import SwinTransformer
 
 __all__ = [
     "DABDETR",
@@ -41,5 +42,6 @@ __all__ = [
     "DeformableDecoder",
     "DenoisingQueries",
     "QualityFocalLoss",
+    "SwinTransformer",
     "TransformerDecoder",
 ]
