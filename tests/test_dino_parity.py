@@ -51,6 +51,7 @@ QUICK = PLAIN, REFINE, TWO_STAGE, DINO, SWIN
     "name", [name if name in QUICK else pytest.param(name, marks=slow) for name in sorted(CONFIGS)]
 )
 def test_outputs_losses_and_gradients(name, same_noise):
+    torch.manual_seed(1)  # with 0, rounding decides the sign of one ReLU's input, and its gradient
     stock, ours = pair(small(name))
     for part in (ours, ours.backbone, ours.encoder, ours.decoder, ours.bbox_head):
         assert type(part).__module__.startswith("dab_mm")
