@@ -107,9 +107,12 @@ def test_tokens_at_the_edge_and_in_the_padding_are_blank(name):
         (DINO, "dino_r50"),
     ],
 )
-def test_our_configs_are_the_stock_models_at_full_size(name, our_name, same_noise):
+def test_our_configs_are_the_stock_models_at_full_size(name, our_name, same_noise, request):
+    # Among so many ReLUs, float32's rounding would decide the sign of some input.
+    torch.set_default_dtype(torch.float64)
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     stock_cfg, cfg = full_size(name), read_config(our_name)
-    stock, ours = build(stock_cfg), build(cfg)
+    stock, ours = build(stock_cfg).double(), build(cfg)
     stock.level_embed.data.normal_()
     for part in (stock.encoder, stock.decoder, stock.bbox_head):
         randomised(part)

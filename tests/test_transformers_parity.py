@@ -140,6 +140,17 @@ def test_deformable_detr_in_each_command(options, shapes, moving_shapes, tmp_pat
     assert dab_mm.load_model(tmp_path / "train/best.pth").bbox_head.num_classes == 3
 
 
+@pytest.mark.slow
+def test_the_test_tool_takes_deformable_detr_at_full_size(shapes, tmp_path):
+    labels = dict(enumerate(["circle", "square", "triangle"]))
+    config = transformers.DeformableDetrConfig(id2label=labels)
+    transformers.DeformableDetrForObjectDetection(config).save_pretrained(tmp_path / "theirs")
+    words = ["test", "deformable_detr_r50", tmp_path / "theirs", "--data", shapes]
+    words += ["--short-side=64", "--work-dir", tmp_path / "test", "--out", tmp_path / "out.pkl"]
+    main([*map(str, words), "--cfg-options", "model.neck.bias=True"])
+    assert (tmp_path / "out.pkl").exists()
+
+
 @pytest.mark.parametrize("family", ["detr", "conditional", "deformable"])
 def test_pickled_file_with_the_names_that_transformers_5_has_in_memory(family, tmp_path):
     theirs = saved_model(family, "timm", tmp_path)
