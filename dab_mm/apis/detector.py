@@ -1,6 +1,7 @@
 """Detecting objects, with no knowledge of MMDetection."""
 
 from collections.abc import Iterable, Iterator
+from io import IOBase
 from logging import WARNING
 from pathlib import Path
 from typing import Any, overload
@@ -23,7 +24,7 @@ _BATCHES_SORTED_TOGETHER = 4
 
 
 class Detector:
-    """Finds objects in files, PIL images, or uint8 arrays [H, W, 3] in OpenCV's BGR order.
+    """Finds objects in files or their bytes, PIL images, or uint8 BGR arrays [H, W, 3].
 
     Args:
         checkpoint: This and the next three are as for `load_model`.
@@ -62,9 +63,9 @@ class Detector:
     def __call__(self, images: Iterable[ImageSource]) -> list[Detections]: ...
     def __call__(self, images: Any) -> Detections | list[Detections]:
         """One image's detections, or a list for several."""
-        if isinstance(images, ImageSource) and getattr(images, "ndim", 0) != 4:
-            return self._detect([self._prepare(images)])[0]
-        return list(self.stream(images))
+        if _are_several(images):
+            return list(self.stream(images))
+        return self._detect([self._prepare(images)])[0]
 
     def stream(self, images: Iterable[ImageSource] | str | Path) -> Iterator[Detections]:
         """The detections of each image in turn, or of each frame of a folder or a video. The next
@@ -101,6 +102,12 @@ class Detector:
                 image = group[index][0]
                 results[index] = Detections(*columns, self.classes, image, self._picture_thr)
         return [results[index] for index in range(len(group))]
+
+
+def _are_several(images: Any) -> bool:
+    if isinstance(images, ImageSource | IOBase):  # an open file would be taken for its lines
+        return getattr(images, "ndim", 0) == 4
+    return isinstance(images, Iterable) or hasattr(images, "__getitem__")
 
 
 def _frames_of(source: str) -> Iterator[np.ndarray]:

@@ -56,7 +56,7 @@ class Tracker:
         self._frame_id += num_frames
 
     def update(self, frame: ImageSource) -> Tracks:
-        """Track the next frame: a file, a PIL image, or a uint8 BGR array [H, W, 3]."""
+        """Track the next frame: a file or its bytes, a PIL image, or a BGR array [H, W, 3]."""
         image = as_bgr(frame)
         packed = self._predictor.prepare(image, frame_id=self._frame_id, frame_rate=self.frame_rate)
         (sample,) = self._predictor.predict([packed])

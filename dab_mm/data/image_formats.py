@@ -13,6 +13,8 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 
 from dab_mm.errors import InputError
 
+EncodedImage = str | Path | bytes  # a picture's file, or its contents
+
 _JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 _JPEG_METADATA_MARKERS = (*range(0xFFE0, 0xFFF0), 0xFFFE)
 _JPEG_USED_SEGMENTS = {0xFFE0: 16, 0xFFE1: 16, 0xFFEE: 14}  # JFIF, EXIF, Adobe: their least lengths
@@ -65,9 +67,14 @@ def is_thumbnail(page: Image.Image) -> bool:
     return bool(getattr(page, "tag_v2", {}).get(_TIFF_SUBFILE_TYPE, 0) & 1)
 
 
-def is_heif(path: str | Path) -> bool:
+def name_of(source: EncodedImage) -> str:
+    """What a message calls it."""
+    return f"the {len(source)} bytes given" if isinstance(source, bytes) else str(source)
+
+
+def is_heif(source: EncodedImage) -> bool:
     """HEIC or AVIF. PyAV would take it for a video, and give only its first tile."""
-    with Path(path).open("rb") as file:
+    with _open(source) as file:
         start = file.read(64)
     return start[4:8] == b"ftyp" and (b"mif1" in start or b"msf1" in start)
 
@@ -89,33 +96,40 @@ class _EndedJpeg(io.BytesIO):
 
 
 @contextmanager
-def open_image(path: str | Path) -> Iterator[Image.Image]:
+def open_image(source: EncodedImage) -> Iterator[Image.Image]:
     """Whatever a decoder raises in the block becomes an `InputError` that names the file."""
+    name = name_of(source)
     try:
-        with _open_bytes(Path(path)) as file, Image.open(file, formats=picture_formats()) as image:
+        with _open_bytes(source) as file, Image.open(file, formats=picture_formats()) as image:
             yield image
     except InputError:
         raise
     except UnidentifiedImageError as error:
         cause = "it is damaged, or its format is unknown"
-        if is_heif(path):
+        if is_heif(source):
             cause = (
                 "HEIC needs `pip install pillow-heif`, and AVIF needs Pillow 11.3 or later from "
                 "PyPI. If you have those, the file is damaged"
             )
-        raise InputError(f"{path}: not a readable image: {cause}") from error
+        raise InputError(f"{name}: not a readable image: {cause}") from error
     except Exception as error:  # on damaged files, Pillow's plug-ins raise errors of every kind
-        raise InputError(f"{path}: not a readable image: {error}") from error
+        raise InputError(f"{name}: not a readable image: {error}") from error
 
 
-def _open_bytes(path: Path) -> BinaryIO:
-    with path.open("rb") as file:
+def _open(source: EncodedImage) -> io.BufferedReader:
+    if isinstance(source, bytes):
+        return io.BufferedReader(io.BytesIO(source))
+    return Path(source).open("rb")
+
+
+def _open_bytes(source: EncodedImage) -> BinaryIO:
+    with _open(source) as file:
         start = file.peek(len(_PNG_START))
         if start.startswith(_JPEG_START):
             return _EndedJpeg(_without_unused_segments(file.read()))
         if start.startswith(_PNG_START):
             return _without_unused_chunks(file.read())
-    return path.open("rb")
+    return _open(source)
 
 
 def _without_unused_segments(jpeg: bytes) -> bytes:

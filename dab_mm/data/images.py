@@ -14,12 +14,19 @@ from mmcv.transforms import BaseTransform
 from mmengine.logging import print_log
 from PIL import ExifTags, Image
 
-from dab_mm.data.image_formats import format_by_name, is_image, is_thumbnail, open_image
+from dab_mm.data.image_formats import (
+    EncodedImage,
+    format_by_name,
+    is_image,
+    is_thumbnail,
+    name_of,
+    open_image,
+)
 from dab_mm.data.limits import require_aspect_ratio
 from dab_mm.errors import InputError, some_of
 from dab_mm.registry import TRANSFORMS
 
-ImageSource = str | Path | np.ndarray | Image.Image
+ImageSource = EncodedImage | bytearray | memoryview | np.ndarray | Image.Image
 
 _MIN_16_BIT_PEAK = 64  # of 255: data of 14 bits or fewer stays below
 _JPEG_FILLER = (127, 128)  # the grey that stands for missing data
@@ -50,8 +57,15 @@ def as_bgr(source: ImageSource) -> np.ndarray:
     """uint8 [H, W, 3]. An array must be grey, or in OpenCV's order already: BGR or BGRA."""
     if isinstance(source, Image.Image):
         return _pixels(_upright(source), "a PIL image")
-    if not isinstance(source, np.ndarray):
+    if isinstance(source, EncodedImage):
         return read_image(source)
+    if isinstance(source, bytearray | memoryview):
+        return read_image(bytes(source))
+    if not isinstance(source, np.ndarray):
+        raise InputError(
+            "an image must be a path, the bytes of a file, a PIL image or a NumPy array, not "
+            f"{type(source).__name__}"
+        )
     image = np.atleast_3d(source)
     usable = source.ndim in (2, 3) and source.size and image.shape[2] in (1, 3, 4)
     if source.dtype != np.uint8 or not usable:
@@ -63,38 +77,40 @@ def as_bgr(source: ImageSource) -> np.ndarray:
     return np.ascontiguousarray(np.broadcast_to(image[..., :3], (*image.shape[:2], 3)))
 
 
-def read_image(path: str | Path, labelled_size: tuple[int, int] | None = None) -> np.ndarray:
+def read_image(source: EncodedImage, labelled_size: tuple[int, int] | None = None) -> np.ndarray:
     """BGR, turned as its EXIF data says, unless only the stored pixels have the `labelled_size`."""
-    pixels, is_cut_short = decode_image(path, labelled_size)
+    pixels, is_cut_short = decode_image(source, labelled_size)
     if is_cut_short:  # the logger shows a warning only once
-        print_log(f"{path}: the file is cut short. Any missing part is grey", "current", WARNING)
+        message = f"{name_of(source)}: the file is cut short. Any missing part is grey"
+        print_log(message, "current", WARNING)
     return pixels
 
 
 def decode_image(
-    path: str | Path, labelled_size: tuple[int, int] | None = None, reduced: bool = False
+    source: EncodedImage, labelled_size: tuple[int, int] | None = None, reduced: bool = False
 ) -> tuple[np.ndarray, bool]:
     """The pixels, and whether the file is a JPEG that lacks its end.
 
     With `reduced`, a JPEG is checked as usual but decoded at an eighth of its size, to save time.
     """
-    with open_image(path) as image:
+    name = name_of(source)
+    with open_image(source) as image:
         file, stored_size = image.fp, image.size  # type: ignore[attr-defined]
-        require_aspect_ratio(stored_size, path)
+        require_aspect_ratio(stored_size, name)
         deep = ";16" in str(image.tile)  # type: ignore[attr-defined]
         if reduced and image.format in ("JPEG", "MPO"):
             image.draft(None, (max(image.width // 8, 1), max(image.height // 8, 1)))
         image.load()
         is_cut_short = getattr(file, "is_cut_short", False)
         if is_cut_short and np.isin(np.asarray(image)[image.height // 2 :], _JPEG_FILLER).all():
-            raise InputError(f"{path}: not a readable image: over half of it is missing")
+            raise InputError(f"{name}: not a readable image: over half of it is missing")
         upright = _upright(image)
         upright_size = stored_size if upright.size == image.size else stored_size[::-1]
         if labelled_size in (None, upright_size):
-            return _pixels(upright, path, deep), is_cut_short
+            return _pixels(upright, name, deep), is_cut_short
         if labelled_size == stored_size:
-            return _pixels(image, path, deep), is_cut_short
-    raise InputError(f"{path}: its size is {upright_size}, but it is labelled as {labelled_size}")
+            return _pixels(image, name, deep), is_cut_short
+    raise InputError(f"{name}: its size is {upright_size}, but it is labelled as {labelled_size}")
 
 
 class ImageSizes(NamedTuple):
