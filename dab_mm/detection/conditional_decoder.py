@@ -60,17 +60,30 @@ def mark_later_layers(layers: nn.ModuleList) -> None:
             layer.cross_attn.mark_as_later_layer()
 
 
+class IdleMLP(MLP):
+    """The `query_scale` of a decoder whose only layer is the first, which is never scaled.
+
+    Checkpoints hold its weights, and their optimisers count them, so they can't be dropped or
+    frozen. `DistributedDataParallel` then demands a gradient for each.
+    """
+
+    def one(self) -> Tensor | float:
+        """The factor 1, through which each weight gets a gradient of zero."""
+        return 1 + 0 * sum(weight.sum() for weight in self.parameters()) if self.training else 1.0
+
+
 def build_query_scale(query_scale_type: str, embed_dims: int, num_layers: int) -> nn.Module:
     """The module that gives the factor by which a layer multiplies its spatial query.
 
     ``cond_elewise`` computes a vector from the query's content, and ``cond_scalar`` a number.
     ``fix_elewise`` learns a vector for each layer.
     """
+    mlp = MLP if num_layers > 1 else IdleMLP
     match query_scale_type:
         case "cond_elewise":
-            return MLP(embed_dims, embed_dims, embed_dims)
+            return mlp(embed_dims, embed_dims, embed_dims)
         case "cond_scalar":
-            return MLP(embed_dims, embed_dims, 1)
+            return mlp(embed_dims, embed_dims, 1)
         case "fix_elewise":
             return nn.Embedding(num_layers, embed_dims)
     raise InputError(
@@ -84,5 +97,5 @@ def layer_scale(query_scale: nn.Module, index: int, content: Tensor) -> Tensor |
     if isinstance(query_scale, nn.Embedding):
         return query_scale.weight[index]
     if index == 0:  # the content says nothing about the image yet
-        return 1.0
+        return query_scale.one() if isinstance(query_scale, IdleMLP) else 1.0
     return query_scale(content)
