@@ -56,10 +56,14 @@ class DETRHead(SetHead):
         pred_logits, pred_boxes = self(hidden_states[-1:])
         return self.predict_by_feat(pred_logits, pred_boxes, batch_data_samples, rescale)
 
-    def _load_from_state_dict(self, state_dict: Weights, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(
+        self, state_dict: Weights, prefix: str, metadata: dict, *rest: Any
+    ) -> None:  # type: ignore[override]
         # The unused rows belong to their classifier, so they are replaced whenever it is.
         classifier = state_dict.get(f"{prefix}fc_cls.weight")
         if classifier is not None and classifier.shape == self.fc_cls.weight.shape:
+            if "unused_classes" in metadata:  # as in a converted file
+                state_dict[f"{prefix}unused_classes"] = metadata["unused_classes"]
             rows = state_dict.get(f"{prefix}unused_classes")
             self.unused_classes = None if rows is None else self.fc_cls.weight.new_empty(rows.shape)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
