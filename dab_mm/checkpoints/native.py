@@ -1,5 +1,6 @@
 """Our checkpoints: MMDetection's layout in plain types, plus the config as data and a version."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from io import BytesIO
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 from dab_mm.checkpoints.checkpoint import Checkpoint
 from dab_mm.checkpoints.mmdetection import classes_in
 from dab_mm.errors import InputError
-from dab_mm.weights import Weights
+from dab_mm.weights import UNUSED_CLASSES, Weights
 
 KEY = "dab_mm"  # in the checkpoint's "meta"
 FORMAT_VERSION = 1
@@ -30,6 +31,7 @@ def read(source: str, weights: Weights, contents: dict[str, Any]) -> Checkpoint:
     score_thr = meta[KEY].get("score_thr")
     if not (score_thr is None or (isinstance(score_thr, int | float) and 0 <= score_thr <= 1)):
         raise InputError(f"{source}: its score_thr is {score_thr!r}, and not between 0 and 1")
+    weights = weights | _set_aside_in(contents.get("state_dict"))
     return Checkpoint(source, weights, config, classes_in(meta), contents, score_thr=score_thr)
 
 
@@ -60,9 +62,31 @@ def write(
         if isinstance(name, str) and name.isidentifier()
     )
     meta = {"cfg": text, "dataset_meta": {"classes": classes}}
-    contents = {"meta": meta, "state_dict": weights}
+    contents = {"meta": meta, "state_dict": _with_unused_classes_aside(weights)}
     make_native(contents, config, **notes)
     _save(path, contents)
+
+
+def _with_unused_classes_aside(weights: Weights) -> Weights:
+    """Move them into the metadata that PyTorch hands to each module as it loads its tensors.
+
+    Our head finds them there, and MMDetection's DETR gets only the tensors that it knows.
+    """
+    state: Any = OrderedDict(weights)
+    state._metadata = OrderedDict(getattr(weights, "_metadata", {}))
+    for name in weights:
+        module, _, tensor = name.rpartition(".")
+        if tensor == UNUSED_CLASSES:
+            state._metadata[module] = {**state._metadata.get(module, {}), tensor: state.pop(name)}
+    return state
+
+
+def _set_aside_in(state: Any) -> Weights:
+    return {
+        f"{module}.{UNUSED_CLASSES}": notes[UNUSED_CLASSES]
+        for module, notes in getattr(state, "_metadata", {}).items()
+        if isinstance(notes.get(UNUSED_CLASSES), Tensor)
+    }
 
 
 def write_with_notes(path: Path, checkpoint: Checkpoint, **notes: Any) -> None:
