@@ -7,7 +7,12 @@ import mmdet.registry
 import mmengine.registry
 from mmengine.registry import Registry
 
+from dab_mm.compat.stock_detectors import refuse_parts_that_do_not_fit
+from dab_mm.errors import InputError
+
 PartConfig = Mapping[str, Any]
+
+refuse_parts_that_do_not_fit()
 
 
 def _child(parent: Registry, *modules: str) -> Registry:
@@ -48,6 +53,20 @@ def build_part(config: PartConfig | None, **defaults: Any) -> Any:
     path. ``mmdet.X`` asks for the stock part.
     """
     settings = {**defaults, **(config or {})}
-    if settings["type"] in MODELS.module_dict:
-        settings["type"] = f"dab_mm.{settings['type']}"
-    return mmdet.registry.MODELS.build(settings)
+    return mmdet.registry.MODELS.build({**settings, "type": _ours_first(settings["type"])})
+
+
+def build_layer(config: PartConfig, base: type, **defaults: Any) -> Any:
+    """Build a layer of an encoder or a decoder: `base`, or the subclass that `config` names."""
+    name = config.get("type", base)
+    kind = mmdet.registry.MODELS.get(_ours_first(name)) if isinstance(name, str) else name
+    if isinstance(kind, type) and not issubclass(kind, base):
+        raise InputError(
+            f"layer_cfg.type is {name}, but this layer must be a {base.__name__}, or a subclass "
+            f"of it. Import it from {base.__module__}"
+        )
+    return build_part(config, type=base, **defaults)
+
+
+def _ours_first(name: Any) -> Any:
+    return f"dab_mm.{name}" if name in MODELS.module_dict else name

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from dab_mm.detection.decoder_layers import DecoderLayer, DETRDecoderLayer
 from dab_mm.layers import ImageTokens
 from dab_mm.layers.encoder import build_norm
-from dab_mm.registry import MODELS, PartConfig
+from dab_mm.registry import MODELS, PartConfig, build_layer
 
 
 class Decoder(nn.Module):
     """A stack of layers. A subclass names their type and their attentions, and adds `forward`.
 
     Args:
+        layer_cfg: The arguments of each layer. Its `type` may name a subclass of `layer_type`.
         with_post_norm: Apply one more norm, the same one, to every layer's output.
         return_intermediate: If False, return only the last layer's output, so that L is 1.
     """
@@ -31,7 +32,10 @@ class Decoder(nn.Module):
         return_intermediate: bool = True,
     ) -> None:
         super().__init__()
-        layers = [self.layer_type(self.default_attentions, **layer_cfg) for _ in range(num_layers)]
+        layers = [
+            build_layer(layer_cfg, self.layer_type, default_attentions=self.default_attentions)
+            for _ in range(num_layers)
+        ]
         self.layers = nn.ModuleList(layers)
         self.embed_dims = layers[0].embed_dims
         self.post_norm = (

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from dab_mm.layers import PyramidTokens
 from dab_mm.layers.encoder import build_norm
 from dab_mm.layers.tokens import Memory
-from dab_mm.registry import PartConfig, build_part
+from dab_mm.registry import MODELS, PartConfig, build_part
 
 
 class DecoderLayer(nn.Module):
@@ -42,6 +42,7 @@ class DecoderLayer(nn.Module):
         )
 
 
+@MODELS.register_module()
 class DETRDecoderLayer(DecoderLayer):
     """The positional query alone says where to attend."""
 
@@ -58,6 +59,7 @@ class DETRDecoderLayer(DecoderLayer):
         return self.norms[2](self.ffn(content))
 
 
+@MODELS.register_module()
 class ConditionalDecoderLayer(DecoderLayer):
     """A `spatial_query` [B, Q, D] is compared with the tokens' positional encodings.
 
@@ -90,6 +92,7 @@ class ConditionalDecoderLayer(DecoderLayer):
         return self.norms[2](self.ffn(content))
 
 
+@MODELS.register_module()
 class DeformableDecoderLayer(DecoderLayer):
     """Each query samples a few points around its `reference_points` [B, Q, levels, 2 or 4]."""
 

@@ -9,9 +9,10 @@ from dab_mm.layers.deformable_attention import MultiScaleDeformableAttention
 from dab_mm.layers.encoder import build_norm
 from dab_mm.layers.tokens import PyramidTokens
 from dab_mm.ops.gather import Sizes
-from dab_mm.registry import MODELS, PartConfig, build_part
+from dab_mm.registry import MODELS, PartConfig, build_layer, build_part
 
 
+@MODELS.register_module()
 class DeformableLayer(nn.Module):
     """Deformable attention, then the FFN, each followed by a norm.
 
@@ -58,7 +59,7 @@ class DeformableEncoder(nn.Module):
     def __init__(self, num_layers: int, layer_cfg: PartConfig, first_level: int = 0) -> None:
         super().__init__()
         self.first_level = first_level
-        layers = [DeformableLayer(**layer_cfg) for _ in range(num_layers)]
+        layers = [build_layer(layer_cfg, DeformableLayer) for _ in range(num_layers)]
         self.layers: Any = nn.ModuleList(layers)
         self.embed_dims = layers[0].attention.embed_dims
         self.num_levels = layers[0].attention.num_levels

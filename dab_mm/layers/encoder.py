@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from dab_mm.layers.feedforward import MLP
 from dab_mm.layers.tokens import ImageTokens
-from dab_mm.registry import MODELS, PartConfig, build_part
+from dab_mm.registry import MODELS, PartConfig, build_layer, build_part
 
 
 def build_norm(config: PartConfig | None, channels: int) -> nn.Module:
@@ -13,6 +13,7 @@ def build_norm(config: PartConfig | None, channels: int) -> nn.Module:
     return build_norm_layer(config or dict(type="LN"), channels)[1]
 
 
+@MODELS.register_module()
 class EncoderLayer(nn.Module):
     """Self-attention and the FFN, each with its residual and then a norm."""
 
@@ -44,7 +45,7 @@ class TransformerEncoder(nn.Module):
 
     def __init__(self, num_layers: int, layer_cfg: PartConfig) -> None:
         super().__init__()
-        layers = [EncoderLayer(**layer_cfg) for _ in range(num_layers)]
+        layers = [build_layer(layer_cfg, EncoderLayer) for _ in range(num_layers)]
         self.layers = nn.ModuleList(layers)
         self.embed_dims = layers[0].embed_dims
 
