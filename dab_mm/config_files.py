@@ -1,5 +1,6 @@
 """Finding and reading config files."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from mmengine import Config
 
 from dab_mm.errors import InputError
+from dab_mm.own_parts import not_imported
 
 _PACKAGE = Path(__file__).parent
 # Inside the package in a wheel, beside it in a checkout.
@@ -43,4 +45,7 @@ def building_from(cfg: Config) -> Iterator[None]:
     except (KeyError, TypeError) as error:
         if not any(sign in str(error) for sign in (" registry", "keyword argument")):
             raise
-        raise InputError(f"{cfg.filename or 'the config'}: {error.args[0]}") from error
+        source, cause = cfg.filename or "the config", str(error.args[0])
+        if unknown := re.match(r"(\S+) is not in the .* registry", cause):
+            cause = f"it names {not_imported([unknown[1]])}"
+        raise InputError(f"{source}: {cause}") from error

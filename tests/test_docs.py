@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, small_config
+from own_parts import forgetting_parts  # noqa: F401
 
 import dab_mm.apis.models  # noqa: F401  (before `read_config` is replaced)
 from dab_mm.cli import main
@@ -46,7 +47,7 @@ def brief_runs(checkpoints, monkeypatch):
     "page",
     [
         *("README", "docs/commands", "docs/inputs", "docs/scores", "docs/checkpoints"),
-        *("docs/models", "docs/contributing", "docs/data", "docs/reliability"),
+        *("docs/models", "docs/extending", "docs/data", "docs/reliability"),
         *(
             "docs/finetuning",
             "docs/training",
@@ -55,6 +56,7 @@ def brief_runs(checkpoints, monkeypatch):
         ),
     ],
 )
+@pytest.mark.usefixtures("forgetting_parts")
 def test_examples_run(page, checkpoints, shapes, moving_shapes, request, tmp_path, monkeypatch):
     """On small stand-ins for the files that they name."""
     checkpoint, image = str(checkpoints("detr_r50")), str(shapes / "images/val_0.png")
@@ -78,6 +80,9 @@ def test_examples_run(page, checkpoints, shapes, moving_shapes, request, tmp_pat
     examples = re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL)
     assert examples
     for language, code in examples:
+        if file := re.match(r"# (\w+\.py)\n", code):
+            Path(file[1]).write_text(code)
+            continue
         if language == "python":
             exec(f"import dab_mm\n{code}", dict(names))
             continue

@@ -11,7 +11,7 @@ from mmengine.model import BaseModel
 
 from dab_mm.checkpoints.checkpoint import misfit_error
 from dab_mm.checkpoints.reading import read_checkpoint
-from dab_mm.checkpoints.stored_config import inference_config
+from dab_mm.checkpoints.stored_config import inference_config, require_own_parts
 from dab_mm.compat.openmp import keep_teams_whole
 from dab_mm.config_files import building_from, read_config
 from dab_mm.data.inference_pipeline import ensure_test_pipeline
@@ -50,6 +50,7 @@ def load_model(
         cfg = Config(inference_config(stored))
     else:
         cfg = copy.deepcopy(config) if isinstance(config, Config) else read_config(config)
+        require_own_parts(stored, cfg.model)
         ensure_test_pipeline(cfg)
     set_precision(cfg, precision)
     if DefaultScope.get_current_instance() is None:  # MMDetection's pipelines need one

@@ -4,6 +4,7 @@ A registry imports any dotted `type` and any `_scope_`, so both are a way to run
 """
 
 import copy
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import mmdet.registry as stock
@@ -12,7 +13,8 @@ from dab_mm import registry as ours
 from dab_mm.checkpoints.checkpoint import Checkpoint
 from dab_mm.config_files import read_config
 from dab_mm.data.inference_pipeline import ensure_test_pipeline
-from dab_mm.errors import InputError
+from dab_mm.errors import InputError, some_of
+from dab_mm.own_parts import not_imported
 
 _REGISTRIES = [
     *(ours.MODELS, ours.DATASETS, ours.DATA_SAMPLERS, ours.TRANSFORMS),
@@ -29,6 +31,7 @@ _SAFE_IN_MMDET = (
 # Weights come from the checkpoint, so nothing is fetched to initialise them, and the file
 # chooses no storage back end.
 _DROPPED_KEYS = {"_scope_", "init_cfg", "pretrained", "backend_args", "file_client_args"}
+_KNOWN_PACKAGES = ("dab_mm", "mmcv", "mmdet", "mmengine", "torch", "torchvision")
 
 
 def inference_config(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -38,10 +41,55 @@ def inference_config(checkpoint: Checkpoint) -> dict[str, Any]:
     config = copy.deepcopy(checkpoint.config)
     ensure_test_pipeline(config)
     stored = {key: config[key] for key in ("model", "test_dataloader")}
-    if unknown := _clean(stored):
+    unknown = _clean(stored)
+    _require_imported(checkpoint, unknown)
+    if unknown:
         reason = f"its config names {unknown[0]!r}, which is not a registered part of our models"
         raise _ask_for_config(checkpoint, reason)
     return read_config("_base_/runtime").to_dict() | stored
+
+
+def own_modules(config: Any) -> list[str]:
+    """The user's modules, by name, that have registered a type that `config` holds."""
+    parts = filter(None, map(_registered, _types_in(config)))
+    return list(dict.fromkeys(part.__module__ for part in parts if _is_users(part)))
+
+
+def require_own_parts(checkpoint: Checkpoint, model: Mapping[str, Any]) -> None:
+    """Refuse a `model` config whose parts aren't imported, or that has none of the user's parts
+    although the checkpoint does. Such a part may have no tensor, so that no shape shows it.
+    """
+    stored = (checkpoint.config or {}).get("model")
+    in_both = (name for name in _types_in(stored) if name in _types_in(model))
+    _require_imported(checkpoint, in_both)
+    trained_with = _own_network_parts(stored)
+    if trained_with and not _own_network_parts(model):
+        raise InputError(
+            f"{checkpoint.source}: it was trained with {some_of(map(repr, trained_with))}, which "
+            "the config lacks. Use the config in its work folder, with --import MODULE"
+        )
+
+
+def _require_imported(checkpoint: Checkpoint, names: Iterable[Any]) -> None:
+    if missing := list(filter(_awaits_import, names)):
+        raise InputError(f"{checkpoint.source}: its config names {not_imported(missing)}")
+
+
+def _own_network_parts(model: Any) -> list[str]:
+    """Without those that only training uses."""
+    names = dict.fromkeys(_types_in(model, skipped=("loss", "train_cfg", "init_cfg")))
+    return [name for name in names if _awaits_import(name) or _is_users(_registered(name))]
+
+
+def _types_in(value: Any, skipped: tuple[str, ...] = ()) -> Iterator[str]:
+    """At every depth, except below a key that starts with one of `skipped`."""
+    if isinstance(value, Mapping):
+        if isinstance(value.get("type"), str):
+            yield value["type"]
+        value = [item for key, item in value.items() if not str(key).startswith(skipped)]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _types_in(item, skipped)
 
 
 def _ask_for_config(checkpoint: Checkpoint, reason: str) -> InputError:
@@ -66,13 +114,29 @@ def _clean(value: Any) -> list[Any]:
 
 
 def _is_safe(name: Any) -> bool:
-    if not isinstance(name, str):
+    if not (part := _registered(name)):
         return False
+    return not part.__module__.startswith("mmdet.") or part.__module__.startswith(_SAFE_IN_MMDET)
+
+
+def _awaits_import(name: Any) -> bool:
+    """Whether importing a module of the user's could register it. Other scopes are never used."""
+    is_in_scope = isinstance(name, str) and name.rpartition(".")[0] in ("", *_KNOWN_PACKAGES)
+    return is_in_scope and not _registered(name)
+
+
+def _is_users(part: Any) -> bool:
+    return bool(part) and part.__module__.partition(".")[0] not in _KNOWN_PACKAGES
+
+
+def _registered(name: Any) -> Any:
+    """The class of that name, or None. `Registry.get` would import whatever the name says."""
+    if not isinstance(name, str):
+        return None
     name = name.removeprefix("mmengine.")
     for registry in _REGISTRIES:
         registry.import_from_location()
         registered = registry.root.module_dict | registry.module_dict
         if part := registered.get(name.removeprefix(f"{registry.scope}.")):
-            module = part.__module__
-            return not module.startswith("mmdet.") or module.startswith(_SAFE_IN_MMDET)
-    return False
+            return part
+    return None

@@ -9,11 +9,12 @@ from contextlib import redirect_stdout
 from functools import cache
 from importlib import import_module
 
-from dab_mm.cli import convert, demo, detect, evaluate, export, running, track
+from dab_mm.cli import convert, demo, detect, evaluate, export, running, stock, track
 from dab_mm.cli.signals import exit_status, sigterm_as_interrupt
 from dab_mm.cli.version import VersionAction
 from dab_mm.compat import require_stack
 from dab_mm.errors import InputError
+from dab_mm.own_parts import import_parts
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -41,6 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         ("eval", evaluate.add_arguments, "score result files against ground truth"),
         ("export", export.add_arguments, "write a checkpoint as ONNX"),
         ("convert", convert.add_arguments, "write a foreign checkpoint as one of ours"),
+        ("stock", stock.add_arguments, "run one of MMDetection's own tools"),
     ):
         add_arguments(commands.add_parser(name, help=summary, description=summary))
     options = parser.parse_args(arguments)
@@ -48,6 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with sigterm_as_interrupt():
             require_stack()
             _import_stack()
+            import_parts(getattr(options, "imports", ()))
             options.run(options)
     except (InputError, FloatingPointError, OSError) as error:
         # A data loader puts its worker's traceback in front of the message.

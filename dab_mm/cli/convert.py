@@ -3,13 +3,14 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from dab_mm.cli.shared import CHECKPOINT_HELP, CONFIG_HELP
+from dab_mm.cli.shared import CHECKPOINT_HELP, CONFIG_HELP, add_import
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", help=CHECKPOINT_HELP)
     parser.add_argument("out", type=Path, help="the .pth file to write")
     parser.add_argument("--config", help=CONFIG_HELP)
+    add_import(parser)
     parser.set_defaults(run=run)
 
 

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from dab_mm.cli.shared import CHECKPOINT_HELP, CONFIG_HELP
+from dab_mm.cli.shared import CHECKPOINT_HELP, CONFIG_HELP, add_import
 from dab_mm.errors import InputError
 
 
@@ -11,6 +11,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("checkpoint", help=CHECKPOINT_HELP)
     parser.add_argument("out", type=Path, help="the .onnx file to write")
     parser.add_argument("--config", help=CONFIG_HELP)
+    add_import(parser)
     parser.set_defaults(run=run)
 
 

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dab_mm.cli.shared import CHECKPOINT_HELP, add_val_share, count
+from dab_mm.cli.shared import CHECKPOINT_HELP, add_import, add_val_share, count
 from dab_mm.errors import InputError
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ def _add_shared_arguments(parser: ArgumentParser) -> None:
         help="override settings, such as train_cfg.max_iters, train_dataloader.batch_size or "
         "optim_wrapper.optimizer.lr",
     )
+    add_import(parser)
     add("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
     add("--local_rank", "--local-rank", type=int, default=0, help="set by the launcher")
 

@@ -36,12 +36,24 @@ def add_val_share(parser: ArgumentParser) -> None:
     )
 
 
+def add_import(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        action="append",
+        dest="imports",
+        default=[],
+        metavar="MODULE",
+        help="a module's name or .py file, which registers parts of your own; may be repeated",
+    )
+
+
 def add_model_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--classes", nargs="+", metavar="NAME", help="report only these")
     add("--config", help=CONFIG_HELP)
     add("--device", help="such as cpu or cuda:1; default: a GPU, if there is one")
     add("--precision", choices=["fp32", "bf16"], default="fp32")
+    add_import(parser)
 
 
 def model_settings(options: Namespace) -> dict[str, Any]:

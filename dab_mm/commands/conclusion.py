@@ -1,6 +1,7 @@
 """The end of a training run: scoring its best checkpoint, and saying what it left."""
 
 import shlex
+import sys
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from mmengine.dist import barrier, is_main_process
 from dab_mm.checkpoints import native
 from dab_mm.checkpoints.checkpoint import Checkpoint
 from dab_mm.checkpoints.reading import read_checkpoint
+from dab_mm.checkpoints.stored_config import own_modules
 from dab_mm.commands.report import Report
 from dab_mm.data.config_parts import datasets_of, is_tested_as_validated, type_of
 from dab_mm.data.inference_pipeline import has_files
@@ -56,13 +58,20 @@ def conclude(runner: Runner) -> Conclusion | None:
     if type_of(runner.cfg.model).startswith("dab_mm."):
         command = "track {} VIDEO" if _is_tracker(runner) else "detect {} IMAGES"
         command = command.format(shlex.quote(str(checkpoint)))
-        lines.append(f"To run it:\n\n    dab-mm {command} --out results")
+        lines.append(f"To run it:\n\n    dab-mm {command} --out results{_imports(runner)}")
     return Conclusion(checkpoint, folder.path, scores, report, "\n".join(["", *lines, ""]))
 
 
 def ends_with_a_test(runner: Runner) -> bool:
     has_data = any(map(has_files, datasets_of(runner.cfg, "test")))
     return has_data and _keeps_best(runner) and not _is_tracker(runner)
+
+
+def _imports(runner: Runner) -> str:
+    """The flags that the user's own parts need."""
+    modules = own_modules([runner.cfg.model, runner.cfg.get("test_dataloader")])
+    sources = (getattr(sys.modules.get(name), "__file__", name) for name in modules)
+    return "".join(f" --import {shlex.quote(source)}" for source in sources)
 
 
 def _keeps_best(runner: Runner) -> bool:

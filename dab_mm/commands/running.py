@@ -9,6 +9,7 @@ from mmengine import Config
 from mmengine.dist import is_main_process
 
 from dab_mm.checkpoints.reading import read_checkpoint
+from dab_mm.checkpoints.stored_config import require_own_parts
 from dab_mm.commands.conclusion import ends_with_a_test
 from dab_mm.compat.stock_runner import extend_runner
 from dab_mm.config_files import building_from
@@ -49,6 +50,7 @@ def test(
     weights = read_checkpoint(checkpoint)
     with reading_once():
         cfg = final_config(config, options, weights)
+        require_own_parts(weights, cfg.model)
         if type_of(cfg.test_evaluator) == "dab_mm.MOTChallengeMetric":
             if out:
                 raise InputError("--out is for detectors. A tracker writes to WORK_DIR/results")
