@@ -124,7 +124,9 @@ def test_each_command_asks_for_the_module_and_takes_it(
         pytest.skip("needs the export extra")
     monkeypatch.chdir(trained)
     words = command.format(data=shapes, clips=moving_shapes, out=tmp_path / "out").split()
-    with pytest.raises(SystemExit, match=NAMES_THEM):
+    # A test builds from the config that it is given, and stops at the first unknown part.
+    message = "'MacaronLayer'.*--import MODULE" if words[0] == "test" else NAMES_THEM
+    with pytest.raises(SystemExit, match=message):
         main(words)
     main([*words, "--import", "my_parts", "--import", "my_parts.py"])
     assert list(tmp_path.glob("out*"))
@@ -150,6 +152,21 @@ def test_a_config_without_the_users_layer_is_refused_though_the_tensors_fit(tmp_
     checkpoint = with_types(tmp_path / "model.pth", **{"decoder.layer_cfg": "PreNormLayer"})
     with pytest.raises(InputError, match=r"trained with 'PreNormLayer'.*--import MODULE"):
         load_model(checkpoint, small_config("dab_detr_r50"))
+
+
+def test_types_that_are_no_parts_ask_for_no_import(tmp_path):
+    cfg = small_config("dab_detr_r50")
+    weights = build(cfg).state_dict()
+    cfg.model.backbone.init_cfg = dict(type="Pretrained", checkpoint="absent.pth")
+    cfg.model.test_cfg.nms = dict(type="nms")
+    native.write(tmp_path / "model.pth", weights, cfg.to_dict(), ("a", "b", "c"))
+    for config in (cfg, small_config("dab_detr_r50")):
+        load_model(tmp_path / "model.pth", config)
+
+    cfg.model.type = "RetinaNet"
+    native.write(tmp_path / "stock.pth", weights, cfg.to_dict(), ("a", "b", "c"))
+    with pytest.raises(InputError, match=r"'RetinaNet'.*Give a config"):
+        load_model(tmp_path / "stock.pth")
 
 
 def test_a_file_in_a_package_is_imported_once_beside_custom_imports(tmp_path):

@@ -4,7 +4,7 @@ A registry imports any dotted `type` and any `_scope_`, so both are a way to run
 """
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import mmdet.registry as stock
@@ -32,6 +32,7 @@ _SAFE_IN_MMDET = (
 # chooses no storage back end.
 _DROPPED_KEYS = {"_scope_", "init_cfg", "pretrained", "backend_args", "file_client_args"}
 _KNOWN_PACKAGES = ("dab_mm", "mmcv", "mmdet", "mmengine", "torch", "torchvision")
+_OUTSIDE_THE_NETWORK = ("init_cfg", "loss", "test_cfg", "train_cfg")
 
 
 def inference_config(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -42,10 +43,11 @@ def inference_config(checkpoint: Checkpoint) -> dict[str, Any]:
     ensure_test_pipeline(config)
     stored = {key: config[key] for key in ("model", "test_dataloader")}
     unknown = _clean(stored)
-    _require_imported(checkpoint, unknown)
-    if unknown:
-        reason = f"its config names {unknown[0]!r}, which is not a registered part of our models"
+    if refused := [name for name in unknown if not _awaits_import(name)]:
+        reason = f"its config names {refused[0]!r}, which is not a registered part of our models"
         raise _ask_for_config(checkpoint, reason)
+    if unknown:
+        raise InputError(f"{checkpoint.source}: its config names {not_imported(unknown)}")
     return read_config("_base_/runtime").to_dict() | stored
 
 
@@ -56,13 +58,11 @@ def own_modules(config: Any) -> list[str]:
 
 
 def require_own_parts(checkpoint: Checkpoint, model: Mapping[str, Any]) -> None:
-    """Refuse a `model` config whose parts aren't imported, or that has none of the user's parts
-    although the checkpoint does. Such a part may have no tensor, so that no shape shows it.
+    """Refuse a `model` config that has no part of the user's, if the checkpoint's network has one.
+
+    Such a part may change the outputs without having a tensor of its own, so no shape shows it.
     """
-    stored = (checkpoint.config or {}).get("model")
-    in_both = (name for name in _types_in(stored) if name in _types_in(model))
-    _require_imported(checkpoint, in_both)
-    trained_with = _own_network_parts(stored)
+    trained_with = _own_network_parts((checkpoint.config or {}).get("model"))
     if trained_with and not _own_network_parts(model):
         raise InputError(
             f"{checkpoint.source}: it was trained with {some_of(map(repr, trained_with))}, which "
@@ -70,14 +70,8 @@ def require_own_parts(checkpoint: Checkpoint, model: Mapping[str, Any]) -> None:
         )
 
 
-def _require_imported(checkpoint: Checkpoint, names: Iterable[Any]) -> None:
-    if missing := list(filter(_awaits_import, names)):
-        raise InputError(f"{checkpoint.source}: its config names {not_imported(missing)}")
-
-
 def _own_network_parts(model: Any) -> list[str]:
-    """Without those that only training uses."""
-    names = dict.fromkeys(_types_in(model, skipped=("loss", "train_cfg", "init_cfg")))
+    names = dict.fromkeys(_types_in(model, skipped=_OUTSIDE_THE_NETWORK))
     return [name for name in names if _awaits_import(name) or _is_users(_registered(name))]
 
 
