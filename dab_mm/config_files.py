@@ -8,7 +8,7 @@ from pathlib import Path
 from mmengine import Config
 
 from dab_mm.errors import InputError
-from dab_mm.own_parts import not_imported
+from dab_mm.own_parts import IMPORT_HINT
 
 _PACKAGE = Path(__file__).parent
 # Inside the package in a wheel, beside it in a checkout.
@@ -46,6 +46,6 @@ def building_from(cfg: Config) -> Iterator[None]:
         if not any(sign in str(error) for sign in (" registry", "keyword argument")):
             raise
         source, cause = cfg.filename or "the config", str(error.args[0])
-        if unknown := re.match(r"(\S+) is not in the .* registry", cause):
-            cause = f"it names {not_imported([unknown[1]])}"
+        if unknown := re.match(r"\S+ is not in the \S+ registry", cause):
+            cause = f"{unknown[0]}. {IMPORT_HINT}"
         raise InputError(f"{source}: {cause}") from error

@@ -7,7 +7,9 @@ from importlib import import_module, invalidate_caches
 from importlib.util import find_spec
 from pathlib import Path
 
-from dab_mm.errors import InputError, some_of
+from dab_mm.errors import InputError
+
+IMPORT_HINT = "For a part of your own, add --import MODULE, or in Python import that module first"
 
 
 def import_parts(modules: Iterable[str]) -> None:
@@ -19,14 +21,6 @@ def import_parts(modules: Iterable[str]) -> None:
         except Exception as error:  # it is a program, and can raise anything
             cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
             raise InputError(f"--import {module}: {cause}") from error
-
-
-def not_imported(names: Iterable[str]) -> str:
-    """The end of a message about types that no registry has."""
-    return (
-        f"{some_of(map(repr, dict.fromkeys(names)), 10)}, which no imported module registers. For "
-        "a part of your own, add --import MODULE, or in Python import that module first"
-    )
 
 
 def _find(name: str) -> str:

@@ -125,7 +125,7 @@ def test_each_command_asks_for_the_module_and_takes_it(
     monkeypatch.chdir(trained)
     words = command.format(data=shapes, clips=moving_shapes, out=tmp_path / "out").split()
     # A test builds from the config that it is given, and stops at the first unknown part.
-    message = "'MacaronLayer'.*--import MODULE" if words[0] == "test" else NAMES_THEM
+    message = "MacaronLayer is not.*--import MODULE" if words[0] == "test" else NAMES_THEM
     with pytest.raises(SystemExit, match=message):
         main(words)
     main([*words, "--import", "my_parts", "--import", "my_parts.py"])

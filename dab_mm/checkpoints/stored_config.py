@@ -14,7 +14,7 @@ from dab_mm.checkpoints.checkpoint import Checkpoint
 from dab_mm.config_files import read_config
 from dab_mm.data.inference_pipeline import ensure_test_pipeline
 from dab_mm.errors import InputError, some_of
-from dab_mm.own_parts import not_imported
+from dab_mm.own_parts import IMPORT_HINT
 
 _REGISTRIES = [
     *(ours.MODELS, ours.DATASETS, ours.DATA_SAMPLERS, ours.TRANSFORMS),
@@ -47,7 +47,9 @@ def inference_config(checkpoint: Checkpoint) -> dict[str, Any]:
         reason = f"its config names {refused[0]!r}, which is not a registered part of our models"
         raise _ask_for_config(checkpoint, reason)
     if unknown:
-        raise InputError(f"{checkpoint.source}: its config names {not_imported(unknown)}")
+        names = some_of(map(repr, dict.fromkeys(unknown)), limit=10)
+        reason = f"its config names {names}, which no imported module registers"
+        raise InputError(f"{checkpoint.source}: {reason}. {IMPORT_HINT}")
     return read_config("_base_/runtime").to_dict() | stored
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mmengine.dist import is_distributed
 from torch import Tensor, nn
 
 from dab_mm.detection.decoder import Decoder
@@ -68,8 +69,10 @@ class IdleMLP(MLP):
     """
 
     def one(self) -> Tensor | float:
-        """The factor 1, through which each weight gets a gradient of zero."""
-        return 1 + 0 * sum(weight.sum() for weight in self.parameters()) if self.training else 1.0
+        """The factor 1. In distributed training, it gives each weight a gradient of zero."""
+        if not (self.training and is_distributed()):
+            return 1.0
+        return 1 + 0 * sum(weight.sum() for weight in self.parameters())
 
 
 def build_query_scale(query_scale_type: str, embed_dims: int, num_layers: int) -> nn.Module:
