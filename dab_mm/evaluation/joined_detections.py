@@ -58,7 +58,7 @@ def joined_detections(path: Path, truth: CocoFile, account: Account) -> np.ndarr
     return rows[(image_ranks >= 0) & (labels >= 0)]
 
 
-def _ranks_of(keys: Sequence, joined: Mapping, true_ids: Collection) -> np.ndarray:
+def _ranks_of(keys: Sequence | np.ndarray, joined: Mapping, true_ids: Collection) -> np.ndarray:
     """For each of the results' `keys`, the rank of the true id that it is `joined` to, or -1."""
     true_ranks = ranks(true_ids)
     key_ranks = {key: true_ranks[id] for key, id in joined.items()}
