@@ -32,7 +32,13 @@ SMALL_OPERATORS = {
     "convolution": (operators.CONVOLUTION, partial(operators.convolution_inputs, (5, 7), 8)),
 }
 TF32_TOLERANCE = 1e-2  # it rounds to 10 bits, and we round after folding the batch norm
-NETWORKS = ("detr_r50", "conditional_detr_r50", "dab_detr_r50", "dab_deformable_detr_r50")
+NETWORKS = (
+    "detr_r50",
+    "conditional_detr_r50",
+    "dab_detr_r50",
+    "dab_deformable_detr_r50",
+    "dino_r50",
+)
 
 
 def _use(backend: Backend | None, tf32: bool = False) -> None:
@@ -112,8 +118,9 @@ def _detector_cases() -> Iterator[detectors.Case]:
         for bfloat16 in False, True:
             yield case(detectors.DAB, training, batch_size, bfloat16=bfloat16)
     yield case(detectors.DAB, False, 1, varied=True)
-    yield case(detectors.DEFORMABLE, False, 1)
-    yield case(detectors.DEFORMABLE, True, 2)
+    for model in detectors.DEFORMABLE_DETR, detectors.DINO:
+        yield case(model, False, 1)
+        yield case(model, True, 2)
 
 
 def rows(folder: Path) -> Iterator[Row]:

@@ -7,12 +7,9 @@ import mmdet.registry
 import mmengine.registry
 from mmengine.registry import Registry
 
-from dab_mm.compat.stock_detectors import refuse_parts_that_do_not_fit
 from dab_mm.errors import InputError
 
 PartConfig = Mapping[str, Any]
-
-refuse_parts_that_do_not_fit()
 
 
 def _child(parent: Registry, *modules: str) -> Registry:

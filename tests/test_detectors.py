@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import build, losses_and_gradients, padded_batch, small_model
+from helpers import build, losses_and_gradients, padded_batch, small_config, small_model
 from hypothesis import given
 from hypothesis import strategies as st
 from mmengine.model import ExponentialMovingAverage
@@ -216,3 +216,23 @@ def test_a_box_gets_its_nearest_queries_while_there_are_enough(num_queries, each
     (matches,) = match([task], costs, matches_per_box=3)
     assert torch.equal(corners[0, 0, matches.query[0]], truth[matches.gt[0]])
     assert set(matches.gt[0].bincount().tolist()) == {each}
+
+
+def test_levels_that_do_not_match_are_named():
+    for settings, message in (
+        ({"backbone.out_indices": (2, 3)}, "backbone gives 2 levels and the neck takes 3"),
+        ({"neck.num_outs": 3}, "num_levels=4, and the neck gives 3"),
+    ):
+        cfg = small_config("dab_deformable_detr_r50")
+        cfg.merge_from_dict({f"model.{path}": x for path, x in settings.items()})
+        with pytest.raises(InputError, match=message):
+            build(cfg)(**padded_batch())
+
+
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="has no float16 autocast on a CPU")
+def test_a_tiny_anchor_does_not_overflow_in_float16():
+    model = small_model().eval()
+    model.query_embedding.weight.data[0, 2:] = -20
+    autocast = torch.autocast("cpu", torch.float16)
+    with autocast, torch.no_grad(), torch.backends.mkldnn.flags(enabled=False):
+        assert all(output.isfinite().all() for output in model(**padded_batch()))

@@ -115,6 +115,17 @@ def test_the_row_that_ranks_proposals_outlives_its_class(stock):
 
 
 @slow
+def test_export_with_so_many_proposals_that_rounding_swaps_some(tmp_path):
+    pytest.importorskip("onnxruntime")
+    cfg = small(DINO, **{"num_queries": 900, "decoder.num_layers": 1})
+    weights = pair(cfg)[0].state_dict()
+    weights["bbox_head.cls_branches.1.weight"] *= 0.2  # low, close scores, as on a background
+    weights["bbox_head.cls_branches.1.bias"] -= 4.6
+    torch.save(dict(meta=dict(cfg=cfg.pretty_text), state_dict=weights), tmp_path / "model.pth")
+    main(["export", str(tmp_path / "model.pth"), str(tmp_path / "model.onnx")])
+
+
+@slow
 @each_model()
 @torch.no_grad()
 def test_export(name, stock, tmp_path):

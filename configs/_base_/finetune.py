@@ -34,7 +34,11 @@ optim_wrapper = dict(
     type="OptimWrapper",
     optimizer=dict(type="AdamW", lr=2e-5, weight_decay=1e-4, foreach=True),
     clip_grad=dict(max_norm=0.1),
-    paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.1), fc_cls=dict(lr_mult=5))),
+    paramwise_cfg=dict(
+        custom_keys=dict(
+            backbone=dict(lr_mult=0.1), fc_cls=dict(lr_mult=5), cls_branches=dict(lr_mult=5)
+        )
+    ),
 )
 auto_scale_lr = dict(enable=False, base_batch_size=2)
 train_cfg = dict(type="IterBasedTrainLoop", max_iters=1000, val_interval=250)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from dab_mm.apis.export import graph_of
 from dab_mm.apis.models import load_model
@@ -30,8 +31,6 @@ def export(checkpoint: str, out: Path, config: str | None = None) -> float:
 def _write_and_check(checkpoint: str, out: Path, config: str | None) -> float:
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("exporting needs more packages: pip install onnx onnxruntime onnxscript")
-    import onnxruntime
-
     model = load_model(checkpoint, config, device="cpu")
     if not isinstance(model, TransformerDetector | TransCenter):
         raise InputError(f"{checkpoint}: its {type(model).__name__} is not one of dab-mm's models")
@@ -39,15 +38,55 @@ def _write_and_check(checkpoint: str, out: Path, config: str | None) -> float:
     with torch.no_grad(), torch.random.fork_rng([]):
         torch.manual_seed(0)
         inputs = graph.example(*CHECKED_SHAPE)
-        expected = graph.eval()(**inputs)
-        export_onnx(graph, graph.example(*TRACED_SHAPE), list(expected), _metadata(model), out)
+        names = list(graph.eval()(**inputs))
+        export_onnx(graph, graph.example(*TRACED_SHAPE), names, _metadata(model), out)
 
-        session = onnxruntime.InferenceSession(out, providers=["CPUExecutionProvider"])
-        outputs = session.run(list(expected), {name: x.numpy() for name, x in inputs.items()})
-        difference = max(map(_difference, map(torch.from_numpy, outputs), expected.values()))
+        outputs, rankings = _run_file(out, inputs)
+        with _RankingAs(rankings) as ranking:
+            expected = graph(**inputs)
+        difference = max([*map(_difference, outputs, expected.values()), *ranking.differences])
         if not difference <= TOLERANCE:
             raise InputError(f"{checkpoint}: its export differs from PyTorch by {difference:.1e}")
     return difference
+
+
+def _run_file(path: Path, inputs: dict[str, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The outputs in ONNX Runtime, and the indices that each `topk` chose there."""
+    import onnx
+    import onnxruntime
+
+    model = onnx.load(path)
+    num_outputs = len(model.graph.output)
+    indices = [node.output[1] for node in model.graph.node if node.op_type == "TopK"]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in indices)
+    providers = ["CPUExecutionProvider"]
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=providers)
+    arrays = session.run(None, {name: x.numpy() for name, x in inputs.items()})
+    tensors = list(map(torch.from_numpy, arrays))
+    return tensors[:num_outputs], tensors[num_outputs:]
+
+
+class _RankingAs(TorchFunctionMode):
+    """Makes `topk` give these `rankings` in turn, and notes how far each is from the true one.
+
+    Rounding swaps proposals of nearly equal score, and with them whole queries.
+    """
+
+    def __init__(self, rankings: list[Tensor]) -> None:
+        super().__init__()
+        self.rankings = iter(rankings)
+        self.differences: list[float] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if function is not Tensor.topk:
+            return result
+        indices = next(self.rankings)
+        values = args[0].gather(-1, indices)
+        self.differences.append(_difference(values.nan_to_num(), result.values.nan_to_num()))
+        return type(result)((values, indices))
 
 
 def _difference(found: Tensor, expected: Tensor) -> float:

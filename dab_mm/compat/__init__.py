@@ -10,13 +10,14 @@ from types import ModuleType
 from dab_mm.compat import find_loader
 from dab_mm.compat.mmcv_ext import StandInFinder
 from dab_mm.compat.on_import import when_imported
+from dab_mm.compat.stock_detectors import refuse_parts_that_do_not_fit
 from dab_mm.compat.stock_inference import refuse_weights_that_do_not_fit
 from dab_mm.errors import InputError
 
 
 def install() -> None:
     """Make mmdet importable on mmcv-lite, ``mmdet::`` bases readable on any setuptools, and its
-    inference functions strict about our models' weights.
+    detectors and inference functions strict about our parts and our models' weights.
     """
     sys.meta_path.append(StandInFinder())  # last, so that compiled mmcv wins
     if find_spec("mmengine") and not find_spec("pkg_resources"):
@@ -26,6 +27,7 @@ def install() -> None:
     for name in find_loader.MODULES:
         when_imported(name, partial(find_loader.replace_find_loader, name))
     when_imported("mmdet.apis", refuse_weights_that_do_not_fit)
+    refuse_parts_that_do_not_fit()
 
 
 def require_stack() -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -17,6 +18,8 @@ from dab_mm.layers import MLP, ModulatedHWCrossAttention, PyramidTokens
 from dab_mm.layers.position import anchor_sine_embedding
 from dab_mm.layers.tokens import Memory
 from dab_mm.registry import MODELS
+
+MAX_SIZE_RATIO_IN_FLOAT16 = 1000  # an anchor of less than a pixel would overflow
 
 
 class RefiningDecoder(Decoder):
@@ -148,7 +151,10 @@ class AnchorRefineDecoder(AnchorDecoder):
         spatial_query = self.scaled(centre_embedding, index, content)
         size_ratio = None
         if self.ref_anchor_head is not None:
-            size_ratio = self.ref_anchor_head(content).sigmoid() / anchors[..., 2:]
+            reference_size = self.ref_anchor_head(content).sigmoid()
+            size_ratio = reference_size / anchors[..., 2:]
+            if reference_size.dtype == torch.float16:
+                size_ratio = size_ratio.clamp(max=MAX_SIZE_RATIO_IN_FLOAT16)
         query_pos = self.ref_point_head(anchor_embedding)
         return self.layers[index](content, query_pos, memory, spatial_query, size_ratio, attn_mask)
 

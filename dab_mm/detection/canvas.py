@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch.nn.functional as F
-from mmdet.models import DetDataPreprocessor
 
+from dab_mm.layers import DetDataPreprocessor
 from dab_mm.layers.tokens import content_box
 from dab_mm.registry import MODELS
 

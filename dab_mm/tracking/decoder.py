@@ -9,7 +9,7 @@ from dab_mm.layers import FFN, Dropout, Linear, PyramidTokens
 from dab_mm.layers.deformable_encoder import DeformableLayer
 from dab_mm.ops.linear import hidden_layer
 from dab_mm.ops.memory import recomputed
-from dab_mm.registry import MODELS, PartConfig
+from dab_mm.registry import MODELS, PartConfig, build_layer
 
 # A decoder bound to one frame's memory. It takes queries [B, Q, D] and their reference points
 # [B, Q, levels, 2] to every layer's output [B, Q, D].
@@ -51,7 +51,8 @@ class CrossAttentionDecoder(nn.Module):
     def __init__(self, num_layers: int, layer_cfg: PartConfig, with_cp: bool) -> None:
         super().__init__()
         self.with_cp = with_cp
-        self.layers: Any = nn.ModuleList(DeformableLayer(**layer_cfg) for _ in range(num_layers))
+        layers = [build_layer(layer_cfg, DeformableLayer) for _ in range(num_layers)]
+        self.layers: Any = nn.ModuleList(layers)
 
     def forward(self, memory: PyramidTokens) -> BoundDecoder:
         """Project `memory` once, so that any number of queries can then be decoded against it."""
