@@ -6,12 +6,12 @@ call it in a process of its own.
 """
 
 import re
-import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from traceback import walk_stack
 from unittest.mock import patch
 
 import numpy as np
@@ -27,6 +27,7 @@ aten = torch.ops.aten
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _FILLING = {aten.fill_, aten.masked_fill, aten.masked_fill_}
 _FREE = {aten.empty_like, aten.new_empty, aten.new_empty_strided, aten._unsafe_view}
+_INDEX_TYPES = str | slice | int | list | np.ndarray | Tensor
 _NOT_CALLERS = (__file__, str(Path(torch.__file__).parent), str(Path(torchvision.__file__).parent))
 
 
@@ -53,7 +54,7 @@ def counting():
 
 @contextmanager
 def as_on_apple():
-    """No float64, and none of the support that mmengine has for CUDA and lacks for ``mps``."""
+    """No float64. Outside `as_on_cuda`, mmengine already treats the device as it does ``mps``."""
     with patch(f"{__name__}._refused_types", {torch.float64}):
         yield
 
@@ -74,9 +75,6 @@ def as_on_cuda():
         patch("mmengine.structures.instance_data.IndexType", _INDEX_TYPES),
     ):
         yield
-
-
-_INDEX_TYPES = str | slice | int | list | np.ndarray | Tensor
 
 
 class DeviceTensor(Tensor):
@@ -228,10 +226,10 @@ def _reason_in_indexing(tensor, indices, values=None, accumulate=False):
 
 
 def _caller():
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_CALLERS):
-        frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+    for frame, line in walk_stack(None):
+        code = frame.f_code
+        if not code.co_filename.startswith(_NOT_CALLERS) and code.co_name != "__torch_function__":
+            return f"{Path(code.co_filename).name}:{line}"
 
 
 def install():
