@@ -16,7 +16,7 @@ from dab_mm.detection.boxes import box_scale
 from dab_mm.detection.loss import Predictions, SetLoss
 from dab_mm.errors import InputError, not_finite
 from dab_mm.layers import Linear
-from dab_mm.ops.transfer import upload
+from dab_mm.ops.transfer import download_instances, upload
 from dab_mm.registry import PartConfig
 
 CLASS_PRIOR = 0.01  # every class's probability before training
@@ -117,7 +117,8 @@ class SetHead(nn.Module):
             bboxes = _in_pixels(corners[image], sample, rescale)
             instances = InstanceData(bboxes=bboxes, scores=scores[image], labels=labels[image])
             if nms_iou := self.test_cfg.get("nms_iou"):
-                kept = batched_nms(bboxes, instances.scores, instances.labels, nms_iou)
+                instances = download_instances(instances)  # on a GPU, NMS would wait twice
+                kept = batched_nms(instances.bboxes, instances.scores, instances.labels, nms_iou)
                 instances = instances[kept]
             detections.append(instances)
         return detections
