@@ -17,6 +17,7 @@ from dab_mm.data.clip import common_name
 from dab_mm.data.config_parts import datasets_of
 from dab_mm.data.images import with_our_loader
 from dab_mm.errors import InputError, some_of
+from dab_mm.ops.transfer import download_instances
 
 
 class Predictor:
@@ -63,6 +64,7 @@ class Predictor:
         return sample[0] if self.is_tracker else sample
 
     def _wanted(self, pred: InstanceData) -> InstanceData:
+        pred = download_instances(pred)  # mmengine refuses an index that is on Apple's GPU
         return pred[torch.isin(pred.labels, pred.labels.new_tensor(self.wanted_labels))]
 
 
