@@ -17,7 +17,9 @@ from torch.testing import assert_close
 from torchvision.ops import nms
 
 from dab_mm import Detector
+from dab_mm.config_files import read_config
 from dab_mm.layers.frozen import FrozenBackbones
+from dab_mm.training.config import Options, final_config
 
 pytestmark = pytest.mark.skipif(
     not IS_SUPPORTED,
@@ -266,6 +268,13 @@ def test_nms_and_a_choice_of_classes_work_on_apples_gpus(simulate, cases):
     found, expected = simulate(find_squares, case, like=as_on_apple), find_squares(case, "cpu")
     assert set(found.names) == {"square"}
     assert_close(found.boxes, expected.boxes, rtol=0, atol=0.02)
+
+
+def test_amp_is_bfloat16_on_apples_gpus(shapes):
+    """There, mmengine's wrapper for float16 can't be built."""
+    with patch("mmengine.device.utils.DEVICE", "mps"):
+        cfg = final_config(read_config("dab_detr_r50"), Options(shapes, amp=True))
+    assert (cfg.model.precision, cfg.optim_wrapper.type) == ("bf16", "OptimWrapper")
 
 
 @pytest.mark.parametrize("name", sweep(MODELS, quick=["dab_detr_finetune"]))

@@ -216,12 +216,13 @@ def set_precision(cfg: Config, precision: str) -> None:
 
 
 def _use_mixed_precision(cfg: Config) -> None:
-    """MMDetection's float16 with loss scaling on a GPU, and bfloat16 on a CPU."""
-    if get_device() == "cpu":
+    """MMDetection's float16 with loss scaling on a GPU, and bfloat16 where mmengine has none."""
+    if get_device() in ("cpu", "mps"):
         set_precision(cfg, "bf16")
         return
     if cfg.get("optim_wrapper"):
-        cfg.optim_wrapper.update(type="AmpOptimWrapper", loss_scale="dynamic")
+        cfg.optim_wrapper.type = "AmpOptimWrapper"
+        cfg.optim_wrapper.setdefault("loss_scale", "dynamic")
     if cfg.get("test_cfg"):
         cfg.test_cfg.fp16 = True
 
