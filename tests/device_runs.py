@@ -229,7 +229,7 @@ def train_through_overflows(case, work_dir):
         return extract_feat(model, 1e6 * images if is_trained and next(steps) == 3 else images)
 
     scale = dict(init_scale=2.0**30, backoff_factor=2.0**-30)
-    settings = {"optim_wrapper.type": "AmpOptimWrapper", "train_cfg.val_interval": 4}
+    settings = {"train_cfg.val_interval": 4}
     settings |= {f"optim_wrapper.loss_scale.{name}": value for name, value in scale.items()}
     with patch.object(Network, "extract_feat", overflowing):
         return case.train(work_dir, 4, "--amp", **settings)
