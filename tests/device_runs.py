@@ -1,6 +1,5 @@
 """What `test_device.py` runs on each device: the commands, on a small model and a little data."""
 
-import atexit
 import gc
 import json
 from contextlib import nullcontext
@@ -38,13 +37,17 @@ from dab_mm.training.loop import seed_all
 from dab_mm.training.runner import Runner
 
 CLIP = "clips/val/c"
+# These give each proposal the content of its rank, which rounding changes where scores nearly tie.
+# So all ranks get the same.
+CONTENT_BY_RANK = dict(
+    dab_detr_finetune="content_embedding.weight", dino_r50="query_embedding.weight"
+)
 
 
 def start_simulation():
     simulated_device.install()
     skip_chores(pytest.MonkeyPatch())
     gc.freeze()  # or each collection would search all that is imported
-    atexit.register(gc.unfreeze)  # or Triton lists its objects as leaked
 
 
 def prepare(name, checkpoint, folder):
@@ -60,7 +63,11 @@ def prepare(name, checkpoint, folder):
     cfg.default_hooks.checkpoint.update(interval=1, filename_tmpl="step_{}.pth")
     cfg.update(load_from=str(model), log_level="ERROR", randomness=dict(seed=0))
     cfg.dump(folder / "config.py")
-    native.write(model, saved(checkpoint)["state_dict"], cfg.to_dict(), CLASSES)
+    weights = saved(checkpoint)["state_dict"]
+    if name in CONTENT_BY_RANK:
+        content = weights[CONTENT_BY_RANK[name]]
+        content[1:] = content[0]
+    native.write(model, weights, cfg.to_dict(), CLASSES)
 
     for seed, clip in enumerate(["clips/train/a", "clips/train/b", CLIP]):
         write_moving_shapes(folder / clip, 3 if clip == CLIP else 1, seed)
@@ -152,8 +159,8 @@ class Results(NamedTuple):
 def run_commands(case, out, precision):
     """Train, resume, test, detect, track and explain, on the device that mmengine chooses."""
     flags = ["--amp"] if precision == "fp16" else ["--precision", precision]
-    # From the usual scale, the first steps would be skipped, and so differ from the CPU's.
-    scale = {"optim_wrapper.loss_scale.init_scale": 8.0} if precision == "fp16" else {}
+    # From the usual scale, the first steps might be skipped, and so differ from the CPU's.
+    scale = {"optim_wrapper.loss_scale.init_scale": 512.0} if precision == "fp16" else {}
     testing = case.config, case.checkpoint, "--data", case.data, "--work-dir", out / "test"
     runs = dict(
         train=case.train(out / "train", 1, *flags, **scale),
@@ -193,7 +200,7 @@ def _explanations(out):
 
 
 def count_a_training_step(case, work_dir):
-    """The second step's counts: up to the optimiser's step, and with the logs and hooks after it."""
+    """A second step's counts: up to the optimiser's step, and with the logs and hooks after it."""
     overrides = case.settings(1) | {"train_cfg.val_begin": 2}
     options = Options(case.data, work_dir=work_dir, short_side=64, overrides=overrides)
     runner = train(read_config(case.config), options)
@@ -233,6 +240,12 @@ def train_through_overflows(case, work_dir):
     settings |= {f"optim_wrapper.loss_scale.{name}": value for name, value in scale.items()}
     with patch.object(Network, "extract_feat", overflowing):
         return case.train(work_dir, 4, "--amp", **settings)
+
+
+def fine_tune_for_a_moment(case, work_dir):
+    """With the trial of the checkpoint and the timing of its steps, which precede the runner."""
+    where = "--data", case.data, "--work-dir", work_dir, "--short-side=64"
+    return run("train", case.checkpoint, *where, "--minutes=0.1")
 
 
 def run_demo(out):

@@ -54,14 +54,14 @@ def counting():
 
 @contextmanager
 def as_on_apple():
-    """No float64. Outside `as_on_cuda`, mmengine already treats the device as it does ``mps``."""
+    """No float64. Outside `as_on_cuda`, mmengine already treats the device like ``mps``."""
     with patch(f"{__name__}._refused_types", {torch.float64}):
         yield
 
 
 @contextmanager
 def as_on_cuda():
-    """mmengine allows mixed precision, and indices on the device, only for devices that it knows."""
+    """mmengine allows mixed precision, and tensors as indices, only on devices that it knows."""
 
     def autocast(dtype=None, enabled=True):
         return torch.autocast(NAME, dtype, enabled)
@@ -156,7 +156,7 @@ def _on_host(value):
 
 
 def _on_device(value, inputs):
-    """An operator that works in place returns one of its `inputs`, which are by their hosts' ids."""
+    """An in-place operator returns one of its `inputs`, which are given by their hosts' ids."""
     if isinstance(value, list | tuple):
         return type(value)(_on_device(item, inputs) for item in value)
     if not isinstance(value, Tensor):

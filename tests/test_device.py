@@ -3,6 +3,7 @@
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -10,11 +11,9 @@ import device_runs
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import assert_same_gradients, saved
 from simulated_device import IS_SUPPORTED, NAME, as_on_apple, as_on_cuda, counting
 from torch.testing import assert_close
-from torchvision.ops import nms
 
 from dab_mm import Detector
 from dab_mm.config_files import read_config
@@ -37,14 +36,21 @@ LAUNCHES = {
     "dab_dinov2_finetune": (2411, 611),
     "transcenter_demo": (1948, 943),
     "transcenter_r50_mot17": (17111, 3420),
+    # These came later, and had so many then.
+    "dino_r50": (3818, 750),
+    "deformable_detr_r50": (2771, 651),
+    "deformable_detr_r50_refine": (2857, 658),
+    "deformable_detr_r50_two_stage": (3409, 734),
 }
 MODELS = [*LAUNCHES]
 
 
-def sweep(cases, quick):
-    cases = [case if isinstance(case, tuple) else (case,) for case in cases]
-    is_quick = lambda case: case in quick or case[0] in quick  # noqa: E731
-    return [pytest.param(*x, marks=() if is_quick(x) else pytest.mark.slow) for x in cases]
+def sweep(*choices, quick):
+    """Every combination of `choices`. All but the `quick` ones, named as by pytest, are slow."""
+    return [
+        pytest.param(*case, marks=() if "-".join(case) in quick else pytest.mark.slow)
+        for case in product(*choices)
+    ]
 
 
 def call_within(conditions, function, *arguments):
@@ -54,7 +60,7 @@ def call_within(conditions, function, *arguments):
 
 @pytest.fixture(scope="module")
 def simulate():
-    """Calls a function in the process that has the device. A fork would lack the scorer's threads."""
+    """Calls a function in the device's process. A fork would lack the scorer's threads."""
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, device_runs.start_simulation) as process:
         yield lambda *call, like=as_on_cuda: process.submit(call_within, like, *call).result()
@@ -159,7 +165,7 @@ def test_the_simulation_can_refuse_float64(simulate, expression):
         ("x.nonzero()", 1, "shape"),
         ("x[x > 2]", 2, "shape"),
         ("index.unique()", 1, "shape"),
-        ("nms(x, x[:, 0], 0.5)", 1, "shape"),
+        ("torch.ops.torchvision.nms(x, x[:, 0], 0.5)", 1, "shape"),
         ("host.to(NAME)", 1, "upload"),
         ("x.new_tensor([1, 2])", 1, "upload"),
         ("torch.tensor(1, device=NAME)", 1, "upload"),
@@ -179,7 +185,7 @@ def test_the_simulation_autocasts_as_cuda_does(simulate, dtype):
     def dtype_of(call):
         return simulate(evaluate, f"under_autocast({dtype}, {call})")[0].dtype
 
-    assert dtype_of("F.linear, x, x") == dtype
+    assert dtype_of("torch.matmul, x, x.T") == dtype
     assert dtype_of(f"torch.softmax, x.to({dtype}), 0") == torch.float32
     assert dtype_of(f"torch.relu, x.to({dtype})") == dtype
 
@@ -201,8 +207,8 @@ class Tolerance(NamedTuple):
 
 TOLERANCES = dict(
     fp32=Tolerance(torch.float32, 1e-4, 1e-3, 1e-3, 1e-3, 0.02, 0),
-    fp16=Tolerance(torch.float16, 0.01, 0.1, 0.2, 0.01, 0.2, 0.1),
-    bf16=Tolerance(torch.bfloat16, 0.03, 0.3, 0.4, 0.03, 1, 0.25),
+    fp16=Tolerance(torch.float16, 0.005, 0.1, 0.05, 0.002, 0.1, 0.05),
+    bf16=Tolerance(torch.bfloat16, 0.02, 0.3, 0.1, 0.01, 0.5, 0.1),
 )
 
 
@@ -220,10 +226,7 @@ def joined(tensors):
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    sweep(
-        [(name, precision) for name in MODELS for precision in TOLERANCES],
-        quick=[("dn_dab_detr_r50", "fp16"), ("transcenter_demo", "fp32")],
-    ),
+    sweep(MODELS, TOLERANCES, quick=["dn_dab_detr_r50-fp16", "transcenter_demo-fp32"]),
 )
 def test_the_commands_give_the_cpus_results(
     simulate, cases, results_on_cpu, name, precision, tmp_path
@@ -256,6 +259,16 @@ def test_the_demo_runs_without_float64(simulate, tmp_path):
     assert len(run.losses) == 4 and np.isfinite(run.losses).all()
     assert len([*tmp_path.glob("pictures/*.png")]) == 8
     assert (tmp_path / "tracking/tracks.mp4").is_file()
+
+
+@pytest.mark.slow
+def test_a_checkpoint_is_fine_tuned_within_a_time(simulate, cases, tmp_path):
+    case = cases("dab_detr_r50")
+    run = simulate(device_runs.fine_tune_for_a_moment, case, tmp_path, like=as_on_apple)
+    assert torch.float32 in run.dtypes
+    assert run.losses and np.isfinite(run.losses).all()
+    assert run.scores[0] > 0.5  # of the start, whose own boxes are the truth
+    assert (tmp_path / "best.pth").is_file()
 
 
 def find_squares(case, device=None):
@@ -292,7 +305,7 @@ def test_a_run_in_float16_survives_skipped_steps(simulate, cases, name, tmp_path
 QUICK = ["dn_dab_detr_r50", "dab_detr_finetune", "transcenter_demo"]
 
 
-@pytest.mark.parametrize("name", sweep(MODELS, QUICK))
+@pytest.mark.parametrize("name", sweep(MODELS, quick=QUICK))
 def test_a_training_step_seldom_waits(simulate, cases, name, tmp_path):
     step, with_logs = simulate(device_runs.count_a_training_step, cases(name), tmp_path)
     assert len(step.waits) <= (4 if cases(name).is_tracker else 2), step.waits
@@ -300,7 +313,7 @@ def test_a_training_step_seldom_waits(simulate, cases, name, tmp_path):
     assert 0 < step.launches <= LAUNCHES[name][0]
 
 
-@pytest.mark.parametrize("name", sweep(MODELS, QUICK))
+@pytest.mark.parametrize("name", sweep(MODELS, quick=QUICK))
 def test_a_tracked_frame_seldom_waits(simulate, cases, name):
     frame = simulate(device_runs.count_a_tracked_frame, cases(name))
     assert 1 <= len(frame.waits) <= 3, frame.waits
