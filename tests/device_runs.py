@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import simulated_device
 import torch
-from helpers import saved, small_config
+from helpers import build, randomised, saved, shrunk, small_config
 from mmengine.device import get_device
 from mmengine.hooks import CheckpointHook
 from shortcuts import skip_chores
@@ -50,24 +50,12 @@ def start_simulation():
     gc.freeze()  # or each collection would search all that is imported
 
 
-def prepare(name, checkpoint, folder):
-    """Write a config and its data. The truth to score is what the model finds on the CPU."""
-    cfg, model = small_config(name), folder / "model.pth"
-    for part in dicts_in(cfg.model):  # the CPU's kernels draw other random numbers for dropout
-        part.update(dict.fromkeys(part.keys() & {"dropout", "ffn_drop", "attn_drop"}, 0.0))
-    if "tracker" not in cfg.model:  # near ties would decide which detections are left out
-        cfg.model.test_cfg.max_per_img = 100
-    for hook in cfg.get("custom_hooks", []):
-        if hook.type == "EMAHook":
-            hook.interval = 1
-    cfg.default_hooks.checkpoint.update(interval=1, filename_tmpl="step_{}.pth")
+def prepare(name, folder):
+    """Write a config, weights and data. The truth to score is what the model finds on the CPU."""
+    cfg, model = _config(name), folder / "model.pth"
     cfg.update(load_from=str(model), log_level="ERROR", randomness=dict(seed=0))
     cfg.dump(folder / "config.py")
-    weights = saved(checkpoint)["state_dict"]
-    if name in CONTENT_BY_RANK:
-        content = weights[CONTENT_BY_RANK[name]]
-        content[1:] = content[0]
-    native.write(model, weights, cfg.to_dict(), CLASSES)
+    native.write(model, _weights(name, cfg), cfg.to_dict(), CLASSES)
 
     for seed, clip in enumerate(["clips/train/a", "clips/train/b", CLIP]):
         write_moving_shapes(folder / clip, 3 if clip == CLIP else 1, seed)
@@ -76,6 +64,33 @@ def prepare(name, checkpoint, folder):
     else:
         _write_own_detections(model, folder / "stills")
     return Case(folder)
+
+
+def _config(name):
+    cfg = small_config(name)
+    if name == "transcenter_r50_mot17":  # which `small_config` leaves at its full size
+        shrunk(cfg, **{"neck.in_channels": [64, 128, 256], "neck.norm_cfg.num_groups": 4})
+    if "depth" in (resnet := cfg.model.backbone):
+        resnet.stage_blocks = (1,) * resnet.get("num_stages", 4)
+    for part in dicts_in(cfg.model):  # the CPU's kernels draw other random numbers for dropout
+        part.update(dict.fromkeys(part.keys() & {"dropout", "ffn_drop", "attn_drop"}, 0.0))
+    cfg.model.test_cfg.max_per_img = 100  # or near ties would decide what is left out
+    for hook in cfg.get("custom_hooks", []):
+        if hook.type == "EMAHook":
+            hook.interval = 1
+    cfg.default_hooks.checkpoint.update(interval=1, filename_tmpl="step_{}.pth")
+    return cfg
+
+
+def _weights(name, cfg):
+    torch.manual_seed(0)
+    weights = randomised(build(cfg)).state_dict()
+    if "tracker" in cfg.model:  # a box without area is not tracked
+        weights["bbox_head.box.size.output.bias"] += 10
+    if name in CONTENT_BY_RANK:
+        content = weights[CONTENT_BY_RANK[name]]
+        content[1:] = content[0]
+    return weights
 
 
 def _write_own_detections(checkpoint, data):

@@ -67,10 +67,10 @@ def simulate():
 
 
 @pytest.fixture(scope="module")
-def cases(checkpoints, tmp_path_factory):
+def cases(tmp_path_factory):
     @cache
     def case(name):
-        return device_runs.prepare(name, checkpoints(name), tmp_path_factory.mktemp(name))
+        return device_runs.prepare(name, tmp_path_factory.mktemp(name))
 
     return case
 
@@ -290,7 +290,7 @@ def test_amp_is_bfloat16_on_apples_gpus(shapes):
     assert (cfg.model.precision, cfg.optim_wrapper.type) == ("bf16", "OptimWrapper")
 
 
-@pytest.mark.parametrize("name", sweep(MODELS, quick=["dab_detr_finetune"]))
+@pytest.mark.parametrize("name", sweep(MODELS, quick=["dino_r50"]))
 def test_a_run_in_float16_survives_skipped_steps(simulate, cases, name, tmp_path):
     run = simulate(device_runs.train_through_overflows, cases(name), tmp_path)
     assert np.isfinite(run.losses).tolist() == [True, True, False, True]
@@ -302,7 +302,7 @@ def test_a_run_in_float16_survives_skipped_steps(simulate, cases, name, tmp_path
 
 # Waits and launches
 
-QUICK = ["dn_dab_detr_r50", "dab_detr_finetune", "transcenter_demo"]
+QUICK = ["dab_detr_finetune", "transcenter_demo"]
 
 
 @pytest.mark.parametrize("name", sweep(MODELS, quick=QUICK))
