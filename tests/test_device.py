@@ -27,20 +27,20 @@ pytestmark = pytest.mark.skipif(
 
 # The launches of a training step and of a tracked frame, before any work on their waits.
 LAUNCHES = {
-    "dab_detr_r50": (2795, 465),
-    "dn_dab_detr_r50": (3185, 465),
-    "conditional_detr_r50": (2536, 413),
-    "detr_r50": (2004, 374),
-    "dab_deformable_detr_r50": (3008, 685),
-    "dab_detr_finetune": (3605, 657),
+    "dab_detr_r50": (2335, 345),
+    "dn_dab_detr_r50": (2725, 345),
+    "conditional_detr_r50": (2076, 293),
+    "detr_r50": (1544, 254),
+    "dab_deformable_detr_r50": (2548, 565),
+    "dab_detr_finetune": (3335, 557),
     "dab_dinov2_finetune": (2411, 611),
-    "transcenter_demo": (1948, 943),
-    "transcenter_r50_mot17": (17111, 3420),
+    "transcenter_demo": (1898, 881),
+    "transcenter_r50_mot17": (9644, 1749),
     # These came later, and had so many then.
-    "dino_r50": (3818, 750),
-    "deformable_detr_r50": (2771, 651),
-    "deformable_detr_r50_refine": (2857, 658),
-    "deformable_detr_r50_two_stage": (3409, 734),
+    "dino_r50": (3358, 630),
+    "deformable_detr_r50": (2311, 531),
+    "deformable_detr_r50_refine": (2397, 538),
+    "deformable_detr_r50_two_stage": (2949, 614),
 }
 MODELS = [*LAUNCHES]
 
