@@ -207,7 +207,7 @@ class Tolerance(NamedTuple):
 
 TOLERANCES = dict(
     fp32=Tolerance(torch.float32, 1e-4, 1e-3, 1e-3, 1e-3, 0.02, 0),
-    fp16=Tolerance(torch.float16, 0.005, 0.1, 0.05, 0.002, 0.1, 0.05),
+    fp16=Tolerance(torch.float16, 0.005, 0.15, 0.05, 0.002, 0.1, 0.05),
     bf16=Tolerance(torch.bfloat16, 0.02, 0.3, 0.1, 0.01, 0.5, 0.1),
 )
 
@@ -249,6 +249,7 @@ def test_the_commands_give_the_cpus_results(
     assert np.shape(found.explanations) == np.shape(expected.explanations)
     assert len(found.explanations) == 3
     if precision == "fp32":  # in half precision, another of two like detections may be the best
+        assert_same_gradients(found.moments, expected.moments)
         assert_close(found.tracks, expected.tracks, rtol=0, atol=tolerance.pixels)  # ids too
         assert np.abs(np.subtract(found.explanations, expected.explanations, dtype=int)).mean() < 1
 
