@@ -146,7 +146,7 @@ class Case:
 
 class Run(NamedTuple):
     losses: list[float]  # of each step
-    scores: list[float]  # AP or HOTA, of each validation or test
+    scores: list[float]  # AP or HOTA, of the test, or else of each validation
     dtypes: set[torch.dtype]  # that the simulated device computed with
 
 
@@ -156,7 +156,8 @@ def run(*words):
     def recording(runner, event, **arguments):
         if event == "after_train_iter":
             losses.append(arguments["outputs"]["loss"].item())
-        if metrics := arguments.get("metrics"):
+        if event == ("after_test_epoch" if words[0] == "test" else "after_val_epoch"):
+            metrics = arguments["metrics"]
             scores.append(metrics.get("coco/bbox_mAP", metrics.get("motchallenge-metric/HOTA")))
         call_hook(runner, event, **arguments)
 
