@@ -75,6 +75,8 @@ def _config(name):
     for part in dicts_in(cfg.model):  # the CPU's kernels draw other random numbers for dropout
         part.update(dict.fromkeys(part.keys() & {"dropout", "ffn_drop", "attn_drop"}, 0.0))
     cfg.model.test_cfg.max_per_img = 100  # or near ties would decide what is left out
+    if name == "deformable_detr_r50_two_stage":  # and which tokens become proposals
+        cfg.model.num_queries = 100
     # Or Adam would take a whole step along a gradient that is zero but for rounding.
     cfg.optim_wrapper.optimizer.eps = 1e-4
     for hook in cfg.get("custom_hooks", []):

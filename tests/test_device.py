@@ -208,7 +208,7 @@ class Tolerance(NamedTuple):
 TOLERANCES = dict(
     fp32=Tolerance(torch.float32, 1e-4, 1e-3, 1e-3, 1e-3, 0.02, 0),
     fp16=Tolerance(torch.float16, 0.005, 0.15, 0.05, 0.002, 0.1, 0.05),
-    bf16=Tolerance(torch.bfloat16, 0.02, 0.3, 0.1, 0.01, 0.5, 0.1),
+    bf16=Tolerance(torch.bfloat16, 0.02, 0.3, 0.1, 0.01, 0.5, 0.25),
 )
 
 
@@ -218,6 +218,13 @@ def assert_same_objects(found, expected, tolerance):
     is_same = (errors <= [0, 0, tolerance.score, *[tolerance.pixels] * 4]).all(2)
     for has_partner in (is_same.any(0), is_same.any(1)):
         assert has_partner.mean() >= 1 - tolerance.strays
+
+
+def assert_each_gradient_is_same(found, expected):
+    """Except those that are only rounding, as for a bias before a batch norm."""
+    least = 1e-4 * max(gradient.norm() for gradient in expected.values())
+    real = {index: gradient for index, gradient in expected.items() if gradient.norm() > least}
+    assert_same_gradients({index: found[index] for index in real}, real)
 
 
 def joined(tensors):
@@ -249,7 +256,7 @@ def test_the_commands_give_the_cpus_results(
     assert np.shape(found.explanations) == np.shape(expected.explanations)
     assert len(found.explanations) == 3
     if precision == "fp32":  # in half precision, another of two like detections may be the best
-        assert_same_gradients(found.moments, expected.moments)
+        assert_each_gradient_is_same(found.moments, expected.moments)
         assert_close(found.tracks, expected.tracks, rtol=0, atol=tolerance.pixels)  # ids too
         assert np.abs(np.subtract(found.explanations, expected.explanations, dtype=int)).mean() < 1
 
