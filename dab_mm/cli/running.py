@@ -53,7 +53,7 @@ def _add_shared_arguments(parser: ArgumentParser) -> None:
     add("--short-side", type=count, metavar="N", help="scale all image sizes; tests get side N")
     add("--precision", choices=["fp32", "bf16"], help="on any device; default: the config's")
     add("--max-detections", type=count, metavar="N", help="to report and to score, in an image")
-    add("--amp", action="store_true", help="float16 on a GPU, bfloat16 on a CPU")
+    add("--amp", action="store_true", help="float16 on a GPU, bfloat16 on a CPU or Apple's GPU")
     add(
         "--cfg-options",
         nargs="+",
