@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -16,7 +15,6 @@ from torch.testing import assert_close
 
 from dab_mm.ops import backends
 from dab_mm.ops.cuda.resnet import resnet_features
-from dab_mm.ops.graphs import RECORDINGS
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DETECTORS = ["detr_r50", "dab_detr_r50", "dab_deformable_detr_r50", "dab_dinov2_finetune"]
@@ -74,64 +72,14 @@ def on_gpu(name):
     return randomised(build(small_config(name))).cuda().eval()
 
 
+@needs_cuda
+@pytest.mark.parametrize("name", DETECTORS)
 @torch.no_grad()
-def assert_as_on_cpu(model, sizes=((96, 160), (130, 70))):
-    batch = padded_batch(sizes)
+def test_a_detector_equals_the_cpus(name):
+    model, batch = on_gpu(name), padded_batch()
     expected = copy.deepcopy(model).cpu()(**batch)
     found = model(batch["inputs"].cuda(), batch["data_samples"])
     assert_close(found, expected, atol=1e-3, rtol=1e-3, check_device=False)
-
-
-def recorded(name):
-    model = on_gpu(name)
-    for _ in range(3):
-        assert_as_on_cpu(model)
-    assert len(RECORDINGS[model].graphs) == 1
-    return model
-
-
-@needs_cuda
-@pytest.mark.parametrize("name", DETECTORS)
-def test_graphs_follow_the_inputs_and_the_weights(name):
-    model = recorded(name)
-    for _ in range(3):
-        assert_as_on_cpu(model, [(128, 128)] * 2)
-        assert_as_on_cpu(model, [(100, 160), (130, 90)])  # the first shape, padded otherwise
-        for parameter in model.parameters():
-            parameter.data.mul_(0.98)  # as weight averaging writes, with no new version
-    assert len(RECORDINGS[model].graphs) == 2
-    assert model.train() not in RECORDINGS
-
-
-@needs_cuda
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: setattr(model.positional_encoding, "scale", 1.0),
-        lambda model: setattr(model.decoder, "layers", model.decoder.layers[:1]),
-        lambda model: model.encoder.register_forward_hook(lambda _, inputs, output: inputs[0]),
-        lambda model: setattr(model.query_embedding.weight, "data", torch.randn(12, 4).cuda()),
-    ],
-)
-def test_a_changed_model_is_not_replayed(change):
-    change(model := recorded("dab_detr_r50"))
-    for _ in range(4):
-        assert_as_on_cpu(model)
-
-
-@needs_cuda
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_graphs_under_autocast_and_from_several_threads(dtype):
-    model, images = on_gpu("dab_deformable_detr_r50"), torch.randn(8, 1, 3, 96, 96).cuda()
-
-    def run(image, uses_graphs=True):
-        with torch.set_grad_enabled(not uses_graphs), torch.autocast("cuda", dtype):
-            return model(image)[1].detach()
-
-    expected = [run(image, uses_graphs=False) for image in images]
-    with ThreadPoolExecutor(3) as threads:
-        assert_close(list(threads.map(run, images)), expected, atol=0.03, rtol=0)
-    assert RECORDINGS[model].graphs
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Questions about PyTorch's state whose spelling is private, or changed after version 2.1."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -20,25 +20,10 @@ def autocast_dtype(device: Literal["cpu", "cuda"]) -> torch.dtype | None:
     return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
 
 
-def cuda_settings() -> tuple:
-    """The modes and flags that decide how operators are computed on CUDA."""
-    backends: Any = torch.backends
-    if hasattr(backends, "fp32_precision"):  # once these are set, the older flags raise an error
-        tf32 = backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
-    else:
-        tf32 = backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32
-    cudnn = backends.cudnn.enabled, backends.cudnn.deterministic
-    return autocast_dtype("cuda"), torch.is_inference_mode_enabled(), tf32, cudnn
-
-
 def is_recording_graph() -> bool:
     """Whether the model is being traced, exported or compiled."""
     compiling = torch.compiler.is_compiling() if _SINCE_2_4 else torch._utils.is_compiling()
     return compiling or torch.jit.is_tracing()
-
-
-def is_recording_cuda_graph() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def is_in_forward_ad() -> bool:

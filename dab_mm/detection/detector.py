@@ -9,7 +9,6 @@ from torch import Tensor
 
 from dab_mm.layers.network import Network, init_transformer_weights
 from dab_mm.layers.tokens import padding_mask
-from dab_mm.ops.graphs import RECORDINGS, run_network
 from dab_mm.registry import PartConfig, build_part
 
 
@@ -51,11 +50,6 @@ class TransformerDetector(Network, BaseDetector):
         self.bbox_head = build_part(bbox_head, train_cfg=train_cfg, test_cfg=test_cfg)
         init_transformer_weights(self.encoder, self.decoder)
 
-    def train(self, mode: bool = True) -> "TransformerDetector":
-        if mode:  # training needs the memory that inference has kept
-            RECORDINGS.pop(self, None)
-        return super().train(mode)
-
     @abstractmethod
     def decode(self, memory: Any) -> tuple[Tensor, ...]:
         """Run the queries through the decoder, and return the head's inputs, [L, B, Q, ...]."""
@@ -63,11 +57,9 @@ class TransformerDetector(Network, BaseDetector):
     def _head_inputs(
         self, images: Tensor, samples: list[DetDataSample] | None
     ) -> tuple[Tensor, ...]:
-        return run_network(images, padding_mask(images, samples), self._encode_and_decode, self)
-
-    def _encode_and_decode(self, images: Tensor, padding: Tensor | None) -> tuple[Tensor, ...]:
         with self.autocast(images):
-            return self.decode(self.encode(images, padding))
+            memory = self.encode(images, padding_mask(images, samples))
+            return self.decode(memory)
 
     def _forward(
         self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample] | None = None

@@ -36,7 +36,7 @@ class Backend(Enum):
     NUMBA = "dab-mm's CPU kernel"
     TRITON = "dab-mm's Triton kernel"
     MMCV = "mmcv's CUDA operators"
-    CUDNN = "plain PyTorch, beside cuDNN's fused convolutions"
+    CUDNN = "plain PyTorch, beside a folded ResNet"
     PYTORCH = "plain PyTorch"
 
 
@@ -44,7 +44,7 @@ _MODULES = {
     Backend.NUMBA: "dab_mm.ops.cpu.operators",
     Backend.TRITON: "dab_mm.ops.cuda.triton_operators",
     Backend.MMCV: "dab_mm.ops.cuda.mmcv_operators",
-    Backend.CUDNN: "dab_mm.ops.cuda.operators",
+    Backend.CUDNN: "dab_mm.ops.cuda.resnet",
 }
 _failed_kernels: set[Any] = set()
 _reported: set[Backend] = set()  # those whose failure has been logged

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dab_mm.compat.torch_modes import is_recording_cuda_graph
 from dab_mm.ops.backends import operator
 from dab_mm.ops.transfer import upload
 
@@ -35,9 +34,6 @@ def level_table(sizes: Sizes, like: Tensor) -> Tensor:
     """[levels, 3]: each level's height, width and first cell, on the device of `like`."""
     starts = accumulate((height * width for height, width in sizes), initial=0)
     rows = [(*size, start) for size, start in zip(sizes, starts, strict=False)]
-    if like.is_cuda and is_recording_cuda_graph():  # which can't upload
-        cells = [like.new_full((), number, dtype=torch.long) for row in rows for number in row]
-        return torch.stack(cells).view(-1, 3)
     return upload(rows, like, torch.long)
 
 

@@ -1,1 +1,1 @@
-"""The faster forms on a GPU: CUDA graphs, cuDNN, our Triton kernel, and compiled mmcv."""
+"""The faster forms on a GPU: a folded ResNet, our Triton kernel, and compiled mmcv."""

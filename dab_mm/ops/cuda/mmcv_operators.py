@@ -5,7 +5,7 @@ from mmcv.ops import modulated_deform_conv2d
 from mmcv.ops.multi_scale_deform_attn import MultiScaleDeformableAttnFunction
 from torch import Tensor
 
-from dab_mm.ops.cuda.operators import resnet_features, run_network
+from dab_mm.ops.cuda.resnet import resnet_features
 from dab_mm.ops.deformable import ConvSettings
 from dab_mm.ops.gather import (
     Sizes,
@@ -15,7 +15,7 @@ from dab_mm.ops.gather import (
     without_nonfinite,
 )
 
-__all__ = ["deformable_conv", "resnet_features", "run_network", "sum_samples"]
+__all__ = ["deformable_conv", "resnet_features", "sum_samples"]
 
 _MOST_IMAGES_AT_ONCE = 64  # mmcv's default `im2col_step`
 

@@ -1,4 +1,4 @@
-"""MMDetection's ResNet, channels last, on cuDNN's convolutions with a fused shortcut and ReLU."""
+"""MMDetection's ResNet, channels last, with its frozen batch norm folded in."""
 
 from functools import partial
 from typing import Any
@@ -52,18 +52,6 @@ def _folded_conv(
 ) -> Tensor:
     scale, bias = affines[norm]
     weight = (conv.weight * scale).to(x.dtype, memory_format=torch.channels_last)
-    geometry = conv.stride, conv.padding, conv.dilation, conv.groups
-    if relu and _can_run_fused(x, weight) and not needs_grad(x, weight, bias, shortcut):
-        if shortcut is None:
-            return torch.cudnn_convolution_relu(x, weight, bias, *geometry)
-        return torch.cudnn_convolution_add_relu(x, weight, shortcut, 1, bias, *geometry)
-    y = F.conv2d(x, weight, bias, *geometry)
+    y = F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
     y = y if shortcut is None else y.add_(shortcut)
     return y.relu_() if relu else y
-
-
-def _can_run_fused(x: Tensor, weight: Tensor) -> bool:
-    """cuDNN's fast kernels read 8 channels at a time."""
-    has_cudnn = x.is_cuda and torch.backends.cudnn.enabled and not torch.version.hip
-    outputs, inputs = weight.shape[:2]
-    return has_cudnn and outputs % 8 == inputs % 8 == 0

@@ -11,10 +11,10 @@ from torch import Tensor
 from dab_mm.ops import gather
 from dab_mm.ops.backends import Backend, launcher
 from dab_mm.ops.cuda import gather_kernel
-from dab_mm.ops.cuda.operators import resnet_features, run_network
+from dab_mm.ops.cuda.resnet import resnet_features
 from dab_mm.ops.gather_autograd import sum_samples_on
 
-__all__ = ["resnet_features", "run_network", "sum_samples"]
+__all__ = ["resnet_features", "sum_samples"]
 
 _CHECKED_SIZES = [(6, 7), (3, 4), (2, 2), (1, 1)]
 
