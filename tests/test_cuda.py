@@ -111,7 +111,7 @@ def loaded_batch(as_pairs):
 
 @needs_cuda
 @pytest.mark.parametrize("name", [*DETECTORS[:3], "dn_dab_detr_r50", "transcenter_demo"])
-def test_a_training_step_waits_twice_at_most(name):
+def test_a_training_step_without_clipping_waits_twice_at_most(name):
     model, is_tracker = on_gpu(name).train(), "transcenter" in name
     optimizer = OptimWrapper(torch.optim.AdamW(model.parameters()))
     model.train_step(loaded_batch(is_tracker), optimizer)
