@@ -1,9 +1,9 @@
 """What runs only on CUDA, against plain PyTorch. The parts that can, run on the CPU too."""
 
 import copy
+import math
 import warnings
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,9 +11,11 @@ from helpers import assert_same_gradients, build, padded_batch, randomised, smal
 from mmdet.models.backbones import ResNet
 from mmdet.structures import TrackDataSample
 from mmengine.optim import OptimWrapper
+from test_deformable_ops import conv_inputs, torchvision_conv
 from torch.testing import assert_close
 
-from dab_mm.ops import backends
+from dab_mm.ops import backends, deformable
+from dab_mm.ops.cpu import gather_kernel
 from dab_mm.ops.cuda.resnet import resnet_features
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -44,28 +46,52 @@ def test_the_folded_resnet_equals_the_stock_one(device, depth):
     assert_same_gradients(gradients, expected_gradients)
 
 
-def test_a_triton_kernel_with_wrong_results_is_given_up(monkeypatch):
-    pytest.importorskip("triton")
-    from dab_mm.ops.cpu import gather_kernel
-    from dab_mm.ops.cuda import triton_operators
+@pytest.mark.parametrize(
+    "spoil, cause",
+    [
+        (lambda sums: sums + 0.01, "differ from PyTorch's"),
+        (lambda sums: math.flor, "AttributeError"),
+    ],
+    ids=["wrong results", "a Triton that lacks a function"],
+)
+def test_a_triton_kernel_that_fails_its_check_is_given_up(spoil, cause, monkeypatch):
+    """With the CPU's kernel in its place."""
+    triton_operators = pytest.importorskip("dab_mm.ops.cuda.triton_operators")
 
-    class Shifted(SimpleNamespace):
-        __hash__ = object.__hash__
+    class Spoilt:
+        gather_backward = gather_kernel.gather_backward
 
-    def shifted(*arguments):
-        return gather_kernel.gather(*arguments) + 0.01
+        def gather(*arguments):
+            return spoil(gather_kernel.gather(*arguments))
 
-    messages = []
+    messages, cpu = [], torch.device("cpu")
     monkeypatch.setattr(backends, "print_log", lambda message, *_: messages.append(message))
     monkeypatch.setattr(backends, "_reported", set())
-    cpu = torch.device("cpu")
     with torch.inference_mode(), torch.autocast("cpu"):
         triton_operators._check(gather_kernel, cpu)
-    with pytest.raises(backends.KernelError):
-        triton_operators._check(
-            Shifted(gather=shifted, gather_backward=gather_kernel.gather_backward), cpu
-        )
-    assert len(messages) == 1 and "differ from PyTorch's" in messages[0]
+    for _ in range(2):
+        with pytest.raises(backends.KernelError):
+            triton_operators._check(Spoilt, cpu)
+    assert len(messages) == 1 and cause in messages[0]
+
+
+def test_a_convolution_beside_triton_holds_few_samples(monkeypatch):
+    triton_operators = pytest.importorskip("dab_mm.ops.cuda.triton_operators")
+    sizes = []
+
+    def counting_linear(samples, *weights):
+        sizes.append(samples.numel())
+        return torch.nn.functional.linear(samples, *weights)
+
+    monkeypatch.setattr(triton_operators, "_SAMPLES_AT_ONCE", 4000)
+    monkeypatch.setattr(
+        "dab_mm.ops.cpu.operators.project_samples", triton_operators.project_samples
+    )
+    monkeypatch.setattr(deformable, "linear", counting_linear)
+    inputs = conv_inputs()
+    found = deformable.modulated_deform_conv2d(*inputs, padding=1)
+    assert_close(found, torchvision_conv(*inputs, padding=1), atol=1e-4, rtol=1e-4)
+    assert len(sizes) > 1 and max(sizes) <= 4000
 
 
 def on_gpu(name):

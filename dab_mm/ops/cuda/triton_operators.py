@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dab_mm.ops import gather
+from dab_mm.ops import deformable, gather
+from dab_mm.ops.autograd import needs_grad
 from dab_mm.ops.backends import Backend, launcher
 from dab_mm.ops.cuda import gather_kernel
 from dab_mm.ops.cuda.resnet import resnet_features
 from dab_mm.ops.gather_autograd import sum_samples_on
 
-__all__ = ["resnet_features", "sum_samples"]
+__all__ = ["project_samples", "resnet_features", "sum_samples"]
 
+_SAMPLES_AT_ONCE = 2**24  # 64 MB
 _CHECKED_SIZES = [(6, 7), (3, 4), (2, 2), (1, 1)]
 
 
@@ -24,6 +26,23 @@ def sum_samples(
 ) -> Tensor:
     _check(gather_kernel, value.device)
     return sum_samples_on(gather_kernel, value, sizes, points, weights, normalised)
+
+
+def project_samples(
+    value: Tensor,
+    sizes: gather.Sizes,
+    points: Tensor,
+    mask: Tensor,
+    matrix: Tensor,
+    bias: Tensor | None,
+) -> Tensor:
+    """In parts, or TransCenter's last convolution would hold 401 MB of samples a frame."""
+    outputs_at_once = max(1, _SAMPLES_AT_ONCE // (len(value) * matrix.shape[1]))
+    if outputs_at_once >= points.shape[1] or needs_grad(value, points, mask, matrix, bias):
+        return NotImplemented
+    project = partial(unwrap(deformable.project_samples), value.contiguous(), sizes)
+    parts = zip(points.split(outputs_at_once, 1), mask.split(outputs_at_once, 1), strict=True)
+    return torch.cat([project(*part, matrix, bias) for part in parts], 1)
 
 
 @cache
