@@ -167,7 +167,7 @@ def test_bfloat16_on_an_image_with_fewer_tokens_than_queries(name):
 
 @pytest.mark.parametrize("head", ["DABDETRHead", "DINOHead"])
 def test_our_head_in_stock_dino_says_what_fits(head):
-    with pytest.raises(InputError, match=r"set model\.type to dab_mm\.DINO"):
+    with pytest.raises(InputError, match=r'set model\.type="dab_mm\.DINO"'):
         build(small(DINO, **{"bbox_head.type": f"dab_mm.{head}"}))
 
 

@@ -10,7 +10,8 @@ import pytest
 from helpers import ROOT, small_config
 from own_parts import forgetting_parts  # noqa: F401
 
-import dab_mm.apis.models  # noqa: F401  (before `read_config` is replaced)
+import dab_mm.apis.models
+import dab_mm.commands.stock  # noqa: F401  (both before `read_config` is replaced)
 from dab_mm.cli import main
 from dab_mm.config_files import CONFIG_DIR, read_config
 from dab_mm.data.images import images_in

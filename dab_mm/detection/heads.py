@@ -4,7 +4,6 @@ The heads' `loss` and `predict` have MMDetection's signatures, so they serve in 
 """
 
 import math
-from typing import Any
 
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
@@ -14,7 +13,7 @@ from torchvision.ops import batched_nms
 
 from dab_mm.detection.boxes import box_scale
 from dab_mm.detection.loss import Predictions, SetLoss
-from dab_mm.errors import InputError, not_finite
+from dab_mm.errors import not_finite
 from dab_mm.layers import Linear
 from dab_mm.ops.transfer import download_instances, upload
 from dab_mm.registry import PartConfig
@@ -50,18 +49,8 @@ class SetHead(nn.Module):
         matches_per_box: int = 1,
         train_cfg: PartConfig | None = None,
         test_cfg: PartConfig | None = None,
-        **unknown: Any,
     ) -> None:
         super().__init__()
-        if "share_pred_layer" in unknown:  # only those two detectors pass it
-            raise InputError(
-                f"dab_mm.{type(self).__name__} doesn't fit MMDetection's DINO or DeformableDETR, "
-                "which take their own DINOHead and DeformableDETRHead. For our heads, set "
-                "model.type to dab_mm.DINO or dab_mm.DeformableDETR"
-            )
-        if unknown:
-            name = next(iter(unknown))
-            raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {name!r}")
         assigner = (train_cfg or {}).get("assigner")
         self.criterion = SetLoss(
             num_classes,
