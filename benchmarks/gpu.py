@@ -118,9 +118,10 @@ def _detector_cases() -> Iterator[detectors.Case]:
         for bfloat16 in False, True:
             yield case(detectors.DAB, training, batch_size, bfloat16=bfloat16)
     yield case(detectors.DAB, False, 1, varied=True)
+    size = max(size, (224, 256))  # stock DINO needs a token for each of its 900 queries
     for model in detectors.DEFORMABLE_DETR, detectors.DINO:
-        yield case(model, False, 1)
-        yield case(model, True, 2)
+        yield case(model, False, 1, size=size)
+        yield case(model, True, 2, size=size)
 
 
 def rows(folder: Path) -> Iterator[Row]:
