@@ -11,7 +11,7 @@ from torch import Tensor
 from dab_mm.detection.heads import SetHead
 from dab_mm.layers import FFN, Linear
 from dab_mm.registry import MODELS
-from dab_mm.weights import Weights
+from dab_mm.weights import UNUSED_CLASSES, Weights
 
 
 @MODELS.register_module()
@@ -62,8 +62,8 @@ class DETRHead(SetHead):
         # The unused rows belong to their classifier, so they are replaced whenever it is.
         classifier = state_dict.get(f"{prefix}fc_cls.weight")
         if classifier is not None and classifier.shape == self.fc_cls.weight.shape:
-            if "unused_classes" in metadata:  # as in a converted file
-                state_dict[f"{prefix}unused_classes"] = metadata["unused_classes"]
-            rows = state_dict.get(f"{prefix}unused_classes")
+            if UNUSED_CLASSES in metadata:  # as in a converted file
+                state_dict[f"{prefix}{UNUSED_CLASSES}"] = metadata[UNUSED_CLASSES]
+            rows = state_dict.get(f"{prefix}{UNUSED_CLASSES}")
             self.unused_classes = None if rows is None else self.fc_cls.weight.new_empty(rows.shape)
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)

@@ -48,6 +48,14 @@ def can_bypass(module: object, *classes: type[nn.Module]) -> bool:
     return all(x is None or is_ordinary(x) for x in module._parameters.values())
 
 
+def scale_and_shift(
+    weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """What a frozen batch norm multiplies each channel by, and then adds to it. All are [C]."""
+    scale = weight * (variance + eps).rsqrt()
+    return scale, bias.addcmul(mean, scale, value=-1)
+
+
 def folded_features(
     x: Tensor, resnet: ResNet, convolve: FoldedConv, max_pool: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, ...]:

@@ -13,7 +13,7 @@ from dab_mm.ops.cpu.convolution import fused_conv
 from dab_mm.ops.cpu.convolution_methods import Geometry
 from dab_mm.ops.cpu.memory import empty_map
 from dab_mm.ops.cpu.support import compute_dtype
-from dab_mm.ops.folding import can_fold, folded_features, parts_of
+from dab_mm.ops.folding import can_fold, folded_features, parts_of, scale_and_shift
 
 # More at once would be no faster, and would only take more memory.
 _PIXELS_AT_ONCE = 500_000
@@ -53,8 +53,9 @@ def _folded_conv(
 ) -> Tensor:
     """``relu(norm(conv(x)) + shortcut)``. It may overwrite `shortcut`."""
     weight, geometry = conv.weight, Geometry.of(conv)
-    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    bias = torch.addcmul(norm.bias, norm.running_mean, scale, value=-1).to(x.dtype)
+    statistics = norm.running_mean, norm.running_var
+    scale, shift = scale_and_shift(norm.weight, norm.bias, *statistics, norm.eps)
+    bias = shift.to(x.dtype)
     num_outputs = x.numel() // x.shape[1] * weight.shape[0]
     if torch.is_grad_enabled() or 4 * num_outputs >= weight.numel():
         weight = weight * scale.view(-1, 1, 1, 1)

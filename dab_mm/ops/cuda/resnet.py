@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dab_mm.compat.torch_modes import autocast_dtype, is_hooked
 from dab_mm.ops.autograd import needs_grad
-from dab_mm.ops.folding import can_fold, folded_features, parts_of
+from dab_mm.ops.folding import can_fold, folded_features, parts_of, scale_and_shift
 
 Affines = dict[nn.Module, tuple[Tensor, Tensor]]  # each norm's scale [C, 1, 1, 1] and bias [C]
 
@@ -34,8 +34,8 @@ def _affines(norms: list[Any], dtype: torch.dtype) -> Affines:
     for (eps, _), group in groups.items():
         fields = ((x.weight, x.bias, x.running_mean, x.running_var) for x in group)
         weight, bias, mean, variance = map(torch.cat, zip(*fields, strict=True))
-        scale = weight * (variance + eps).rsqrt()
-        bias = torch.addcmul(bias, mean, scale, value=-1).to(dtype)
+        scale, shift = scale_and_shift(weight, bias, mean, variance, eps)
+        bias = shift.to(dtype)
         widths = [norm.num_features for norm in group]
         pairs = zip(scale.view(-1, 1, 1, 1).split(widths), bias.split(widths), strict=True)
         affines.update(zip(group, pairs, strict=True))
