@@ -19,7 +19,7 @@ LAYOUT = [
     {"training"},
     {"visualization", "checkpoints", "evaluation", "data"},
     {"detection", "tracking"},
-    {"layers"},
+    {"layers", "association"},
     {"ops"},
     {"compat"},
 ]

@@ -37,7 +37,7 @@ class Predictor:
         with DefaultScope.overwrite_default_scope("mmdet"):
             self._pipeline = Compose(with_our_loader(pipeline))
 
-    def prepare(self, image: np.ndarray, **metainfo: Any) -> dict[str, Any]:
+    def prepare(self, image: np.ndarray, /, **metainfo: Any) -> dict[str, Any]:
         """One BGR image [H, W, 3], as the model's data loader would give it."""
         inputs = dict(img=image, img_id=0, img_path=None, instances=[])
         if self.is_tracker:  # its pipeline takes a list of frames

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from mmengine import Config
 
 from dab_mm.apis.predictor import Predictor
 from dab_mm.apis.results import Tracks
+from dab_mm.association.settings import TrackerSettings
 from dab_mm.data.images import ImageSource, as_bgr
 from dab_mm.errors import require_score_threshold
 from dab_mm.tracking import TransCenterTracker
@@ -24,6 +26,7 @@ class Tracker:
             threshold that the checkpoint stores, or else at the tracker's own, and a weaker
             detection can continue it.
         frame_rate: The clip's, by default 30. It sets how far a lost object is expected to move.
+        settings: Other fields of `TrackerSettings`. They override the checkpoint's.
     """
 
     def __init__(
@@ -35,8 +38,10 @@ class Tracker:
         classes: Iterable[str] | None = None,
         score_thr: float | None = None,
         frame_rate: float | None = None,
+        **settings: Any,
     ) -> None:
         require_score_threshold(score_thr)
+        TrackerSettings().overridden(**settings)  # a mistake is reported before the model loads
         self._predictor = Predictor(checkpoint, config, device, precision, classes)
         self.model, self.classes = self._predictor.model, self._predictor.classes
         self.reported_labels, self.frame_rate = self._predictor.wanted_labels, frame_rate
@@ -44,7 +49,7 @@ class Tracker:
             self._tracker = self.model.tracker
         else:
             self._tracker = TransCenterTracker.for_detector(self.model.best_score_thr)
-        self._tracker.require_score(score_thr)
+        self._tracker.override(score_thr=score_thr, **settings)
         self.reset()
 
     def reset(self) -> None:
@@ -58,8 +63,8 @@ class Tracker:
     def update(self, frame: ImageSource) -> Tracks:
         """Track the next frame: a file or its bytes, a PIL image, or a BGR array [H, W, 3]."""
         image = as_bgr(frame)
-        packed = self._predictor.prepare(image, frame_id=self._frame_id, frame_rate=self.frame_rate)
-        (sample,) = self._predictor.predict([packed])
+        metainfo = dict(frame_id=self._frame_id, frame_rate=self.frame_rate, image=image)
+        (sample,) = self._predictor.predict([self._predictor.prepare(image, **metainfo)])
         if not self._predictor.is_tracker:
             sample.pred_track_instances = self._tracker.track(sample)
         self._frame_id += 1

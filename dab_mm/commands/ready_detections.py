@@ -24,7 +24,7 @@ class ReadyDetections:
         self.class_names = mot_file.read_class_names(names_file) if names_file.is_file() else {}
         self.reported_labels = list(range(len(self.classes)))
         self._tracker = TransCenterTracker()
-        self._tracker.require_score(score_thr)
+        self._tracker.override(score_thr=score_thr)
 
     def track(self, number: int, image: np.ndarray) -> Tracks:
         rows = mot_file.in_frame(self.rows, number)

@@ -4,13 +4,15 @@ A track is "active" if it was matched in the last frame, and "lost" if it was no
 the tracks and M the detections.
 """
 
-from typing import NamedTuple
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 
+from dab_mm.association.settings import TrackerSettings
 from dab_mm.errors import InputError
 from dab_mm.ops.transfer import download_instances
 from dab_mm.registry import MODELS
@@ -27,7 +29,6 @@ from dab_mm.tracking.clips import FrameCounter
 UNMATCHED = -1
 DEFAULT_FRAME_RATE = 30.0
 LOST_TRACK_WEIGHT = 0.7  # below 1, so that an active track wins where both fit a detection alike
-LOW_SCORE_THR = 0.1
 LOW_SCORE_MATCH_THR = 0.4
 EMBEDDING_MOMENTUM = 0.9
 APPEARANCE_SHARPNESS = 10.0  # how fast a pair's weight falls with its cosine distance
@@ -61,56 +62,22 @@ class TransCenterTracker:
     """An online tracker with `mmdet.ByteTracker`'s `track`, for TransCenter or any detector.
 
     It uses the detections' `displacements` and `embeddings` where they have them.
-
-    Args:
-        score_thr: A detection of this score can continue an active track or recover a lost one.
-        birth_thr: A detection of this score can start a track.
-        low_score_thr: With `with_low_scores`, one of this score can continue an active track.
-        match_thr: The overlap that continues an active track.
-        wake_thr: The overlap that recovers a lost track.
-        sleep_frames: A lost track is kept for so many frames.
-        with_low_scores: Give unmatched active tracks a second pass, on low scores.
-        with_motion: Expect tracks to keep moving, also while lost, and to follow the camera.
-        with_appearance: Prefer the track whose embedding is like the detection's.
-        with_displacement: Compare a track's last box with where a detection says that it was.
-        plain_iou: Measure overlap as IoU, rather than as `association.height_weighted_iou`.
-        public: Start and recover tracks only at the sample's `public_bboxes`.
+    `settings` are the fields of `TrackerSettings`.
     """
 
-    def __init__(
-        self,
-        score_thr: float = 0.5,
-        birth_thr: float = 0.6,
-        low_score_thr: float = LOW_SCORE_THR,
-        match_thr: float = 0.2,
-        wake_thr: float = 0.2,
-        sleep_frames: int = 60,
-        with_low_scores: bool = True,
-        with_motion: bool = True,
-        with_appearance: bool = True,
-        with_displacement: bool = True,
-        plain_iou: bool = False,
-        public: bool = False,
-    ) -> None:
-        self.score_thr, self.birth_thr = score_thr, birth_thr
-        self.low_score_thr = low_score_thr if with_low_scores else np.inf
-        self.match_thr, self.wake_thr, self.sleep_frames = match_thr, wake_thr, sleep_frames
-        self.with_motion, self.with_appearance = with_motion, with_appearance
-        self.with_displacement, self.public = with_displacement, public
-        self.overlap = iou if plain_iou else height_weighted_iou
+    def __init__(self, **settings: Any) -> None:
+        self.settings = TrackerSettings(**settings)
         self.reset()
 
     @classmethod
     def for_detector(cls, score_thr: float | None) -> "TransCenterTracker":
         """For a detector whose boxes can be trusted from this score on, if that is known."""
-        if score_thr is None:
-            return cls()
-        return cls(score_thr, birth_thr=score_thr, low_score_thr=min(LOW_SCORE_THR, score_thr / 2))
+        return cls(**asdict(TrackerSettings.for_detector(score_thr)))
 
-    def require_score(self, score: float | None) -> None:
-        """Set all three score thresholds to `score`, unless it is None."""
-        if score is not None:
-            self.score_thr = self.birth_thr = self.low_score_thr = score
+    def override(self, **settings: Any) -> None:
+        """Apply a user's settings, as `TrackerSettings.overridden` does, and forget all tracks."""
+        self.settings = self.settings.overridden(**settings)
+        self.reset()
 
     def reset(self) -> None:
         """Forget all tracks. A new `video_id`, or a `frame_id` that doesn't rise, does so too."""
@@ -121,6 +88,7 @@ class TransCenterTracker:
 
         Its `pred_instances` have corners `bboxes` [M, 4], `scores` [M] and `labels` [M], and may
         have `embeddings` [M, D] and `displacements` [M, 2]. The result is on the host.
+        The optional metainfo `image` is the frame in BGR, in the boxes' pixels.
         """
         pred = download_instances(data_sample.pred_instances)
         detections = self._usable_detections(pred)
@@ -135,7 +103,7 @@ class TransCenterTracker:
         is_matched = track_indices != UNMATCHED
         self._update(track_indices[is_matched], detections, is_matched, elapsed_frames)
 
-        is_new = ~is_matched & may_start & (detections.scores >= self.birth_thr)
+        is_new = ~is_matched & may_start & (detections.scores >= self.settings.birth_thr)
         if is_new.any():
             track_indices[is_new] = len(self._tracks.ids) + np.arange(is_new.sum())
             columns = zip(self._tracks, self._new_tracks(detections, is_new), strict=True)
@@ -154,22 +122,29 @@ class TransCenterTracker:
     def _usable_detections(self, pred: InstanceData) -> DetectionTable:
         boxes, scores = xyxy_to_cxcywh(_to_numpy(pred.bboxes)), _to_numpy(pred.scores)
         is_valid = np.isfinite(boxes).all(1) & (boxes[:, 2:] > 0).all(1)
-        indices = np.flatnonzero(is_valid & (scores >= min(self.score_thr, self.low_score_thr)))
+        indices = np.flatnonzero(is_valid & (scores >= self._lowest_score()))
         boxes, scores, labels = boxes[indices], scores[indices], pred.labels.numpy()[indices]
 
         embeddings = np.zeros((len(indices), 0))
-        if self.with_appearance and hasattr(pred, "embeddings"):
+        if self.settings.with_appearance and hasattr(pred, "embeddings"):
             embeddings = _l2_normalised(_to_numpy(pred.embeddings)[indices])
         previous_boxes = None
-        if self.with_displacement and hasattr(pred, "displacements"):
+        if self.settings.with_displacement and hasattr(pred, "displacements"):
             previous_boxes = boxes.copy()
             previous_boxes[:, :2] += _to_numpy(pred.displacements)[indices]
         return DetectionTable(indices, boxes, scores, labels, embeddings, previous_boxes)
 
+    def _lowest_score(self) -> float:
+        low_score_thr = self.settings.low_score_thr if self.settings.with_low_scores else np.inf
+        return min(self.settings.score_thr, low_score_thr)
+
+    def _overlap(self, boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+        return (iou if self.settings.plain_iou else height_weighted_iou)(boxes, others)
+
     def _predict(self, elapsed_frames: int, frame_rate: float) -> None:
         """Drop the tracks that have been lost for too long, and move the rest to this frame."""
         tracks = self._tracks
-        is_kept = tracks.frames_lost + elapsed_frames - 1 <= self.sleep_frames
+        is_kept = tracks.frames_lost + elapsed_frames - 1 <= self.settings.sleep_frames
         if not is_kept.all():
             tracks = TrackTable(*(column[is_kept] for column in tracks))
         states = motion.predict(tracks.states, elapsed_frames / frame_rate)
@@ -192,15 +167,15 @@ class TransCenterTracker:
                 track_indices[columns] = rows
                 is_free[rows] = False
 
-        is_confident = detections.scores >= self.score_thr
-        gains = overlaps - np.where(is_active, self.match_thr, self.wake_thr)
+        is_confident = detections.scores >= self.settings.score_thr
+        gains = overlaps - np.where(is_active, self.settings.match_thr, self.settings.wake_thr)
         # Where motion has kept a lost track's box up to date, it competes with the active tracks.
-        lost_tracks_compete = self.with_motion and not self.public
+        lost_tracks_compete = self.settings.with_motion and not self.settings.public
         match(gains if lost_tracks_compete else gains * is_active, is_confident)
         match((overlaps - LOW_SCORE_MATCH_THR) * is_active, ~is_confident)
 
         may_start = is_confident
-        if self.public:
+        if self.settings.public:
             is_left_over = is_confident & (track_indices == UNMATCHED)
             may_start = greedy_match(detections.boxes, is_left_over, _public_boxes(sample))
         if not lost_tracks_compete:
@@ -210,12 +185,14 @@ class TransCenterTracker:
     def _overlaps(self, detections: DetectionTable) -> np.ndarray:
         """How well each track's box fits each detection's, [N, M]."""
         tracks = self._tracks
-        expected_boxes = tracks.states[:, motion.VALUE] if self.with_motion else tracks.last_boxes
-        overlaps = self.overlap(expected_boxes, detections.boxes)
+        expected_boxes = (
+            tracks.states[:, motion.VALUE] if self.settings.with_motion else tracks.last_boxes
+        )
+        overlaps = self._overlap(expected_boxes, detections.boxes)
         if detections.previous_boxes is not None:
             is_active = tracks.frames_lost == 0
-            by_displacement = self.overlap(tracks.last_boxes[is_active], detections.previous_boxes)
-            if self.with_motion:
+            by_displacement = self._overlap(tracks.last_boxes[is_active], detections.previous_boxes)
+            if self.settings.with_motion:
                 overlaps[is_active] = (by_displacement + overlaps[is_active]) / 2
             else:
                 overlaps[is_active] = by_displacement
