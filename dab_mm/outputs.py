@@ -99,14 +99,14 @@ class Outputs:
         free_name = self.free_stem(name.removesuffix(suffix), suffix) + suffix
         (self.folder / free_name).parent.mkdir(parents=True, exist_ok=True)
         # Recorded first, so that a kill leaves no unknown file.
-        self._record.add(free_name, _digest(draft), self._origin)
+        self._record.add(free_name, digest_of(draft), self._origin)
         draft.replace(self.folder / free_name)
         if free_name != name:
             raise InputError(f"{self._refusal(name)}. The new one is {self.folder / free_name}")
 
     def adopt(self, name: str) -> None:
         """Record a file that dab-mm is known to have written, and has not recorded here."""
-        self._record.add(name, _digest(self.folder / name), self._origin)
+        self._record.add(name, digest_of(self.folder / name), self._origin)
 
     def remove(self, name: str) -> None:
         """Delete the file if it is ours, from these inputs."""
@@ -132,7 +132,7 @@ class Outputs:
         if name not in self._record.origins or path.is_symlink() or not path.is_file():
             return None
         try:
-            return self._record.origins[name].get(_digest(path))
+            return self._record.origins[name].get(digest_of(path))
         except OSError:  # what can't be read is not known to be ours
             return None
 
@@ -270,7 +270,7 @@ def _place(source: str | Path, folder: Path) -> str:
     return os.path.realpath(source)
 
 
-def _digest(path: Path) -> str:
+def digest_of(path: Path) -> str:
     digest = sha256()
     with path.open("rb") as file:
         while block := file.read(2**20):

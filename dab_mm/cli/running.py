@@ -46,7 +46,7 @@ def _add_shared_arguments(parser: ArgumentParser) -> None:
         "--data",
         type=Path,
         metavar="DIR",
-        help="COCO, YOLO, Pascal VOC or MOTChallenge data: sets paths and classes",
+        help="COCO, YOLO, Pascal VOC or MOTChallenge data, or a video: sets paths and classes",
     )
     add_val_share(parser)
     add("--work-dir", help="for logs and checkpoints; default: work_dirs/CONFIG or DATA")

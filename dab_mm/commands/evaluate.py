@@ -10,10 +10,12 @@ from dab_mm.commands.report import Report
 from dab_mm.data import mot_file, mot_sequences
 from dab_mm.data.clip import Classes, ClipInfo, benchmark_distractors
 from dab_mm.data.coco_file import CocoFile
-from dab_mm.data.folders import find_sequence_splits
+from dab_mm.data.folders import check_sequence_labels, find_sequence_splits
+from dab_mm.data.labelled_videos import videos_for
 from dab_mm.data.labels.data_yaml import YAML_SUFFIXES
 from dab_mm.data.names import match_classes, match_files
 from dab_mm.data.splits import read_truth
+from dab_mm.data.video import is_video
 from dab_mm.errors import InputError, some_of
 from dab_mm.evaluation.coco_scores import (
     COCO_MAX_DETECTIONS,
@@ -99,7 +101,7 @@ def _are_detections(truth: Path, results: Path) -> bool:
     # Text files in the truth's folder may be YOLO's, so alone they don't show that it has tracks.
     has_tracks = any(results.glob("*.txt")) and not results.samefile(truth)
     is_of_tracks = has_tracks or truth.is_file() or find_sequence_splits(truth)
-    return not (is_of_tracks and _sequence_files(truth))
+    return not (is_of_tracks and _sequence_files(truth, results))
 
 
 def _score_detections(
@@ -128,20 +130,36 @@ def _write_report(comparison: Comparison, results: Path, folder: Path) -> dict[s
     return dict(diagnosis.scores, report=str(report.page))
 
 
-def _sequence_files(truth: Path) -> dict[str, Path]:
+def _sequence_files(truth: Path, results: Path) -> dict[str, Path]:
+    if is_video(truth):
+        return {truth.stem: mot_sequences.truth_file(mot_sequences.folder_of(truth))}
     if truth.is_file():
         in_sequence = truth.absolute().parent.name == "gt"
         return {truth.absolute().parents[1].name if in_sequence else truth.stem: truth}
     splits = find_sequence_splits(truth.absolute())
     if folder := splits.get("val") or splits.get("train"):
-        files = {path.name: path / "gt/gt.txt" for path in mot_sequences.find_sequences(folder)}
+        sequences = _named_as_in(results, mot_sequences.find_sequences(folder))
+        files = {name: mot_sequences.truth_file(path) for name, path in sequences.items()}
         return {name: path for name, path in files.items() if path.exists()}
     return {path.stem: path for path in sorted(truth.glob("[!.]*.txt"))}
 
 
+def _named_as_in(results: Path, sequences: list[Path]) -> dict[str, Path]:
+    """Results are named after a sequence's folder, or after its video if that was tracked."""
+    stems = {path.stem for path in (results.glob("*.txt") if results.is_dir() else [results])}
+    named = {}
+    for path in sequences:
+        files = videos_for(path) or [mot_sequences.truth_file(path)]
+        names = [path.name, *(file.stem for file in files)]
+        named[next((name for name in names if name in stems), path.name)] = path
+    are_distinct = len(named) == len(sequences)
+    return named if are_distinct else {path.name: path for path in sequences}
+
+
 def _tracked_clips(truth: Path, results: Path, account: Account) -> list[TrackedClip]:
-    truths = _sequence_files(truth)
+    truths = _sequence_files(truth, results)
     if not truths:
+        check_sequence_labels(truth)
         raise InputError(f"{truth}: holds no ground truth, such as NAME/gt/gt.txt or NAME.txt")
     if results.is_dir():
         files = _result_files(results, truths, account)

@@ -1,11 +1,21 @@
-"""Keeping decoded and resized images in memory."""
+"""Keeping work for later: resized images in memory, and files in the user's cache."""
 
 import copy
+import os
+from pathlib import Path
 from typing import Any
 
 from mmcv.transforms import BaseTransform, Compose
 
 from dab_mm.registry import TRANSFORMS
+
+
+def user_cache() -> Path:
+    """Raises an `OSError` if there is none: a container's user may have no home."""
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dab_mm")
+    except RuntimeError as error:
+        raise OSError(error) from error
 
 
 @TRANSFORMS.register_module()

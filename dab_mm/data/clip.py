@@ -46,6 +46,7 @@ class Clip:
     frame_rate: float | None = None
     size: tuple[int, int] | None = None  # the width and height that the labels are for
     detections: np.ndarray | None = field(default=None, repr=False)
+    is_from_video: bool = False  # then `frames` jump only where a stretch is left out
 
 
 def benchmark_distractors(clip_name: str) -> tuple[int, ...]:

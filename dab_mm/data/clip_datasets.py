@@ -140,13 +140,18 @@ class ClipDataset(BaseDataset, metaclass=ABCMeta):
         clip, position, span = self.clips[item["clip"]], item["position"], item["span"]
         frames = [self._frame(clip, position, span)]
         if not self.test_mode:
-            first = max(span.start, position - self.max_frame_gap)
-            other = np.random.randint(first, min(span.stop, position + self.max_frame_gap + 1))
+            other = self._draw_neighbour(clip, position, span)
             frames.append({**self._frame(clip, other, span), "simulated": other == position})
         packed = self.pipeline({key: [frame[key] for frame in frames] for key in frames[0]})
         if self.test_mode:  # here, so that no choice of `meta_keys` can lose it
             packed["data_samples"][0].set_metainfo(_for_tracking_and_scoring(clip, position))
         return packed
+
+    def _draw_neighbour(self, clip: Clip, position: int, span: range) -> int:
+        first = max(span.start, position - self.max_frame_gap)
+        other = np.random.randint(first, min(span.stop, position + self.max_frame_gap + 1))
+        skips_frames = clip.frames[other] - clip.frames[position] != other - position
+        return position if clip.is_from_video and skips_frames else other
 
     def _frame(self, clip: Clip, position: int, span: range) -> dict[str, Any]:
         return dict(
@@ -195,7 +200,7 @@ def _for_tracking_and_scoring(clip: Clip, position: int) -> dict[str, Any]:
 
 @DATASETS.register_module()
 class MOTDataset(ClipDataset):
-    """The MOTChallenge sequences in `data_prefix.img_path`. `public` reads their detections."""
+    """The MOTChallenge sequences at `data_prefix.img_path`. `public` reads their detections."""
 
     def __init__(self, public: bool = False, **settings: Any) -> None:
         self.public = public

@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from dab_mm.data.labelled_videos import refuse_zipped_labels
 from dab_mm.data.labels.coco_layouts import find_coco_files, image_folder, usual_coco_files
 from dab_mm.data.labels.data_yaml import YAML_SUFFIXES, find_data_yaml, read_data_yaml
 from dab_mm.data.labels.files import Files
 from dab_mm.data.labels.label_files import LabelFiles
 from dab_mm.data.labels.voc import VocLabels
 from dab_mm.data.labels.yolo import YoloLabels, orphans_in
-from dab_mm.data.mot_sequences import find_sequences
+from dab_mm.data.mot_sequences import find_sequences, report_unlabelled_videos
 from dab_mm.data.reading import shared_parse
 from dab_mm.errors import InputError
 
@@ -73,8 +74,8 @@ def read_label_files(data: Path) -> LabelFiles:
         return YoloLabels(files.root, files)
     raise InputError(
         f"{data}: has no labels. Looked for COCO's .json files, YOLO's data.yaml or .txt files, "
-        "and Pascal VOC's .xml files. A tracker also takes MOTChallenge sequences, such as "
-        "train/NAME/gt/gt.txt"
+        "and Pascal VOC's .xml files. A tracker also takes a video with its gt.txt, and "
+        "MOTChallenge sequences, such as train/NAME/gt/gt.txt"
     )
 
 
@@ -87,3 +88,11 @@ def find_sequence_splits(folder: Path) -> dict[str, Path]:
         if find_sequences(folder / name)
     }
     return splits or ({"train": folder, "test": folder} if find_sequences(folder) else {})
+
+
+def check_sequence_labels(data: Path) -> None:
+    """Refuse labels that are still zipped, and name the videos that have none."""
+    refuse_zipped_labels([data])
+    splits = [data / name for names in _SEQUENCE_FOLDERS.values() for name in names]
+    for folder in list(filter(Path.is_dir, splits)) or [data]:
+        report_unlabelled_videos(folder)

@@ -12,6 +12,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from dab_mm import __version__
+from dab_mm.data.caching import user_cache
 from dab_mm.data.images import decode_image
 from dab_mm.data.reading import log_once
 from dab_mm.errors import InputError, collecting_errors, some_of
@@ -76,10 +77,9 @@ def _record_of(images: list[LabelledImage]) -> Path | None:
     if num_bytes < _MIN_BYTES_TO_CACHE:
         return None
     try:
-        cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    except RuntimeError:  # a container's user may have no home
+        return user_cache() / "checked_images" / f"{digest.hexdigest()}.json"
+    except OSError:
         return None
-    return Path(cache, "dab_mm", "checked_images", f"{digest.hexdigest()}.json")
 
 
 def _recall(record: Path | None) -> list[int] | None:

@@ -9,7 +9,7 @@ from mmengine import Config
 
 from dab_mm.data.coco_file import CocoFile
 from dab_mm.data.config_parts import STAGES, datasets_of, dicts_in, type_of
-from dab_mm.data.folders import Split, find_sequence_splits
+from dab_mm.data.folders import Split, check_sequence_labels, find_sequence_splits
 from dab_mm.data.inference_pipeline import has_files
 from dab_mm.data.names import match_classes
 from dab_mm.data.reading import log_once, reading_once
@@ -31,7 +31,7 @@ def use_data_folder(
     """Point each stage at `folder`, and turn off those that it has no split for.
 
     Without a split to score, testing keeps only its pipeline, for inference. `folder` may also be
-    a data.yaml or a COCO file. `val_share` is as for `training_splits` and `scored_split`.
+    a data.yaml, a COCO file or a video. `val_share` is as for `training_splits` and `scored_split`.
     """
     is_tracker = "tracker" in cfg.model
     folder = folder.resolve() if folder.is_dir() else folder.parent.resolve() / folder.name
@@ -95,6 +95,7 @@ def _replace_labels(part: Settings, source: Settings) -> None:
 def _clip_sources(folder: Path, val_share: float | None) -> dict[str, Settings]:
     if val_share:
         raise InputError("a tracker validates on half of each clip, so --val-share can only be 0")
+    check_sequence_labels(folder)
     sources: dict[str, Settings] = {
         stage: dict(type="dab_mm.MOTDataset", data_prefix=dict(img_path=str(path)))
         for stage, path in find_sequence_splits(folder).items()
