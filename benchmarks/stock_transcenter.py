@@ -15,8 +15,9 @@ from mmdet.models.losses.gaussian_focal_loss import gaussian_focal_loss
 from torch import Tensor, nn
 from torchvision.ops import DeformConv2d
 
+from dab_mm.tracking.displacement_targets import BackwardTargets
 from dab_mm.tracking.head import LOSS_WEIGHTS
-from dab_mm.tracking.targets import Targets
+from dab_mm.tracking.targets import DetectionTargets
 
 WIDTH, LAYERS, LEVELS = 256, 6, 4
 ATTENTION = dict(embed_dims=WIDTH, batch_first=True)
@@ -111,20 +112,27 @@ class StockTransCenter(nn.Module):
         previous, self.previous = memory if self.previous is None else self.previous, memory
         return self.maps(self.layers(memory, previous, where)[-1], where, previous_heatmap)
 
-    def loss(self, image: Tensor, previous_image: Tensor, targets: Targets) -> dict[str, Tensor]:
+    def loss(
+        self,
+        image: Tensor,
+        previous_image: Tensor,
+        targets: DetectionTargets,
+        backwards: BackwardTargets,
+    ) -> dict[str, Tensor]:
         """For a frame whose objects were all seen before."""
         memory, where = self.encode(image)
         with torch.no_grad():
             previous, _ = self.encode(previous_image)
         objects, sums = targets.objects, Counter()
+        expected = {**objects._asdict(), "displacement": backwards.displacement}
         for layer in self.layers(memory, previous, where):
-            maps = self.maps(layer, where, targets.previous_heatmap)
+            maps = self.maps(layer, where, backwards.previous_heatmap)
             scores = maps.pop("heatmap").sigmoid().clamp(1e-4, 1 - 1e-4)
             sums["heatmap"] += gaussian_focal_loss(scores, targets.heatmap, reduction="sum")
             for name, values in maps.items():
                 found = values[0, :, objects.cells[:, 1], objects.cells[:, 0]].T
                 found = found.relu() if name in ("subcell_offset", "size") else found
-                sums[name] += (found - getattr(objects, name)).abs().sum() / 2
+                sums[name] += (found - expected[name]).abs().sum() / 2
         return {f"loss_{k}": LOSS_WEIGHTS[k] * x / len(objects.cells) for k, x in sums.items()}
 
 

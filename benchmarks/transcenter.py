@@ -20,7 +20,8 @@ from stock_transcenter import StockTransCenter
 from torch import Tensor, nn
 
 from dab_mm.config_files import read_config
-from dab_mm.tracking.targets import STRIDE, Noise, make_targets
+from dab_mm.tracking.displacement_targets import Noise, backward_targets
+from dab_mm.tracking.targets import STRIDE, detection_targets
 
 TRAINED_SIZE = (320, 512)  # at full size, a stock step takes minutes
 NO_NOISE = Noise(0, 0, 0)
@@ -133,6 +134,7 @@ def stock_training() -> Steps:
     model, size = stock_model(), (TRAINED_SIZE[0] // STRIDE, TRAINED_SIZE[1] // STRIDE)
 
     def losses(pair: Tensor, frame: DetDataSample) -> dict:
-        return model.loss(*pair, make_targets([frame], [frame], size, 1, 300, NO_NOISE))
+        backwards = backward_targets([frame], [frame], size, 300, NO_NOISE)
+        return model.loss(*pair, detection_targets([frame], size, 1, 300), backwards)
 
     return _training(model, losses)

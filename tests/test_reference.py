@@ -9,6 +9,7 @@ from reference import cases
 import dab_mm
 from dab_mm.commands.running import test as run_test
 from dab_mm.config_files import read_config
+from dab_mm.data.config_parts import inference_size
 from dab_mm.training.config import Options
 
 # COCO numbers its 80 classes from 1 to 90.
@@ -80,3 +81,28 @@ def test_transcenter_checkpoint_gives_the_authors_outputs(keep, tmp_path):
     for name, (plain, letterboxed) in outputs.items():
         np.testing.assert_allclose(plain, expected[name][0], atol=1e-3, rtol=0)
         np.testing.assert_allclose(letterboxed, expected[name][1], atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "keep", "scale"),
+    [
+        ("transcenter_v2", ("model", "args"), (192, 128)),
+        ("transcenter_v2_lite", ("model",), (1088, 608)),
+        pytest.param("transcenter_v2", ("model",), (1088, 640), marks=pytest.mark.slow),
+    ],
+)
+def test_transcenter_v2_checkpoint_gives_the_authors_outputs(name, keep, scale, tmp_path):
+    model = dab_mm.load_model(saved(name, tmp_path, keep), device="cpu")
+    assert inference_size(model.cfg) == scale
+    pairs = cases.frame_pairs()
+    frames = torch.stack([pairs["current"], pairs["previous"]], 1)
+    given = dict(padding=pairs["padding"], previous_centres=cases.previous_centres())
+    with torch.no_grad():
+        outputs = model(frames, mode="tensor", **given)
+    outputs["features"] = outputs["features"][:, :, ::4, ::4]
+    torch.testing.assert_close(
+        {key: output.numpy() for key, output in outputs.items()},
+        cases.outputs(name),
+        atol=1e-3,
+        rtol=0,
+    )

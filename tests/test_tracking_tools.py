@@ -20,6 +20,7 @@ from dab_mm.config_files import CONFIG_DIR, read_config
 from dab_mm.data.images import images_in
 from dab_mm.data.mot_file import corners, in_frame, read_rows
 from dab_mm.tracking import TransCenterTracker
+from dab_mm.tracking import BaseTransCenter
 from dab_mm.training.data_folder import use_data_folder
 
 EAGER = [f"model.tracker.{name}_thr=0" for name in ("score", "birth")]
@@ -43,7 +44,7 @@ def trained(moving_shapes, tmp_path_factory):
 
 @pytest.mark.parametrize("name", [path.stem for path in CONFIG_DIR.glob("transcenter_*.py")])
 def test_each_config_builds_our_model(name):
-    assert type(build(read_config(name))).__module__ == "dab_mm.tracking.transcenter"
+    assert isinstance(build(read_config(name)), BaseTransCenter)
 
 
 @pytest.mark.parametrize("name", ["transcenter_r50_mot20", "examples/video_with_stills"])

@@ -18,8 +18,9 @@ from torchvision.ops import generalized_box_iou_loss
 from dab_mm.config_files import read_config
 from dab_mm.layers import MultiScaleDeformableAttention
 from dab_mm.layers.tokens import padding_mask
+from dab_mm.tracking.displacement_targets import Noise, backward_targets, heatmap_of
 from dab_mm.tracking.optimizer import AdaptiveClipAdamW
-from dab_mm.tracking.targets import Noise, heatmap_of, make_targets
+from dab_mm.tracking.targets import detection_targets
 
 SIZE, MAP = (72, 104), (18, 26)  # levels that don't halve evenly
 NO_NOISE = Noise(0, 0, 0)
@@ -166,23 +167,24 @@ box = st.tuples(st.integers(-20, 100), st.integers(-20, 68), *[st.integers(22, 9
 @given(st.lists(box, min_size=1, max_size=4))
 def test_targets_follow_the_recipe_and_decode_to_their_boxes(boxes):
     frame = labelled(boxes)
-    targets = make_targets([frame], [frame], MAP, 1, 300, NO_NOISE)
+    targets = detection_targets([frame], MAP, 1, 300)
+    backwards = backward_targets([frame], [frame], MAP, 300, NO_NOISE)
     assert_close(targets.heatmap[0, 0], torch.stack([gaussian(b, MAP, 4) for b in boxes]).amax(0))
     previous = torch.stack([gaussian(b, SIZE, 1) for b in boxes]).amax(0)[::4, ::4]
-    assert_close(targets.previous_heatmap[0, 0], previous)
+    assert_close(backwards.previous_heatmap[0, 0], previous)
     assert_close(heatmap_of(frame.gt_instances.bboxes, MAP)[0], previous)
     objects = targets.objects
     centres = objects.cells + objects.subcell_offset + objects.box_offset
     corners = torch.cat([centres - objects.size / 2, centres + objects.size / 2], 1)
     assert_close(4 * corners, frame.gt_instances.bboxes)
-    assert_close(objects.displacement, objects.subcell_offset)
+    assert_close(backwards.displacement, objects.subcell_offset)
 
 
 def test_noise_omits_peaks_and_aims_their_displacement_at_the_jittered_centre():
     frames = [labelled([(32, 16, 72, 56)])] * 400
-    targets = make_targets(frames, frames, MAP, 1, 300, Noise())
+    targets = backward_targets(frames, frames, MAP, 300, Noise())
     omitted = ~targets.previous_heatmap.flatten(1).any(1)
-    displacement = targets.objects.displacement
+    displacement = targets.displacement
     assert omitted.float().mean() == pytest.approx(0.4, abs=0.07)
     assert not displacement[~omitted].any()
     assert displacement[omitted].std() == pytest.approx(0.05 * 40 / 4, rel=0.15)
@@ -282,7 +284,7 @@ def test_adaptive_clipping_by_filter_column_and_vector():
 
 def test_objects_past_the_limit_are_reported_once(monkeypatch):
     logged = []
-    monkeypatch.setattr("dab_mm.tracking.transcenter.print_log", lambda *line: logged.append(line))
+    monkeypatch.setattr("dab_mm.tracking.base.print_log", lambda *line: logged.append(line))
     model, samples = small_model(train_cfg=dict(max_objects=1)), pairs()
     inputs = torch.randn(len(samples), 2, 3, *SIZE)
     for _ in range(2):

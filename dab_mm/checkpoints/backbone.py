@@ -1,5 +1,6 @@
 """Starting a backbone from pretrained weights."""
 
+from mmdet.models.backbones.pvt import pvt_convert
 from mmengine.logging import print_log
 from torch import nn
 
@@ -23,6 +24,8 @@ class PretrainedBackbone:
 
     def __call__(self, backbone: nn.Module) -> None:
         stored = read_checkpoint(self.source).weights
+        if "patch_embed1.proj.weight" in stored:  # as PVT's authors name it
+            stored = pvt_convert(stored)
         weights = {
             name: tensor
             for name in backbone.state_dict()

@@ -23,6 +23,8 @@ _SETTINGS_WITHOUT_SHAPE = {
     "decoder.layer_cfg.cross_attn_cfg.num_heads": 8,
     "decoder.layer_cfg.cross_attn_cfg.add_position": False,
     "decoder.iter_update": True,
+    "bbox_head.act_cfg.type": "ReLU",
+    "displacement_head.act_cfg.type": "ReLU",
     "data_preprocessor.mean": None,
     "data_preprocessor.std": None,
     "data_preprocessor.boxes_on_canvas": False,

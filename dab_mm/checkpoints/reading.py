@@ -35,6 +35,8 @@ def read_checkpoint(source: str | Path) -> Checkpoint:
             return authors.read(source, weights, contents.get("args"))
         if "transformer.curr_pre.weight" in weights:
             return transcenter.read(source, weights, contents.get("args"))
+        if "transformer.pvt_encoder.norm1.weight" in weights:
+            return transcenter.read_v2(source, weights, contents.get("args"))
         if native.KEY in contents.get("meta", {}):
             return native.read(source, weights, contents)
         return mmdetection.read(source, weights, contents)

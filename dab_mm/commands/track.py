@@ -22,7 +22,7 @@ from dab_mm.data.clip import common_name
 from dab_mm.data.footage import Footage, open_footage
 from dab_mm.errors import InputError
 from dab_mm.outputs import Outputs
-from dab_mm.tracking import TransCenter
+from dab_mm.tracking import BaseTransCenter
 from dab_mm.visualization.tracks import TrackPainter
 
 # How each file's name ends.
@@ -39,7 +39,7 @@ def track(
     outputs = Outputs(out, "dab-mm track", origin, keep=[source, settings["checkpoint"]])
     outputs.claim()
     tracker, footage = _open_tracker(source, frame_rate, **settings)
-    if explain and not isinstance(getattr(tracker, "model", None), TransCenter):
+    if explain and not isinstance(getattr(tracker, "model", None), BaseTransCenter):
         raise InputError("--explain needs a TransCenter checkpoint. See dab-mm detect --explain")
     videos = [VIDEO] * (video and not footage.is_blank) + [EXPLAINED] * explain
     categories = _categories(tracker.classes)

@@ -43,7 +43,8 @@ class LoadTrackAnnotations(BaseTransform):
 class PackTrackInputs(transforms.PackTrackInputs):
     def __init__(self, meta_keys: tuple[str, ...] = ()) -> None:
         usual = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor", "content_box")
-        super().__init__(tuple(meta_keys), (*usual, "frame_id", "video_id", "ori_video_length"))
+        of_clips = ("frame_id", "video_id", "ori_video_length")
+        super().__init__(tuple(meta_keys), (*usual, "padding", *of_clips))
 
     def transform(self, results: Results) -> Results:
         if "gt_bboxes" in results:
@@ -59,9 +60,10 @@ class PackTrackInputs(transforms.PackTrackInputs):
 
 @TRANSFORMS.register_module()
 class Letterbox(BaseTransform):
-    """Fits the frame into a black canvas of `scale`, (width, height): left, centred vertically.
+    """Fits the frame into a black canvas of `scale`, (width, height).
 
-    Its `content_box` tells the model where the picture is, so no later step may move the picture.
+    Its `content_box` tells the model where the picture is, so no later step but `RandomWarp`
+    may move the picture.
 
     Args:
         zoom: The spread and limit of a random change of scale.
@@ -69,6 +71,7 @@ class Letterbox(BaseTransform):
         shift_per_axis: Take that share of each side, rather than of the longer one.
         perturbation: The spread of a further zoom and shift, which is never shared, for a frame
             that only simulates a previous one.
+        centred: Centre the picture on both axes. Otherwise it lies at the left edge.
     """
 
     def __init__(
@@ -79,8 +82,9 @@ class Letterbox(BaseTransform):
         shift_per_axis: bool = False,
         perturbation: float = 0.05,
         interpolation: str = "bilinear",
+        centred: bool = False,
     ) -> None:
-        self.canvas = np.array(scale)
+        self.canvas, self.centred = np.array(scale), centred
         self.zoom, self.shift, self.shift_per_axis = zoom, shift, shift_per_axis
         self.perturbation, self.interpolation = perturbation, interpolation
 
@@ -100,6 +104,8 @@ class Letterbox(BaseTransform):
         size = np.array(results["img"].shape[1::-1])
         fitted = size * (self.canvas / size).min()
         corner = np.array([0, (self.canvas[1] - fitted[1]) / 2])
+        if self.centred:
+            corner = (self.canvas - fitted.round()) // 2
         corner = ((corner - shift - self.canvas / 2) / view + self.canvas / 2).round().astype(int)
         new_size = (fitted / view).round().astype(int).clip(min=1)
         corner = corner.clip(-(new_size // 2), self.canvas - (new_size + 1) // 2)  # stay in sight
@@ -120,6 +126,68 @@ class Letterbox(BaseTransform):
 
 def _normal(count: int, spread: float, limit: float) -> np.ndarray:
     return spread * np.random.randn(count).clip(-limit, limit)
+
+
+@TRANSFORMS.register_module()
+class RandomWarp(BaseTransform):
+    """Rotates, scales, shifts and shears the canvas of `Letterbox`, and gives it a `padding` mask.
+
+    All draws are uniform. A frame that only simulates a previous one gets a warp of its own.
+
+    Args:
+        rotation: The limit in degrees, as is `shear`.
+        zooms: The range of the change of scale.
+        shift: The limit, as a share of the canvas's height along x and of its width along y.
+        min_side: A box is dropped unless both its sides end up longer than this, and their ratio
+            below `max_aspect`.
+    """
+
+    def __init__(
+        self,
+        rotation: float = 5.0,
+        zooms: tuple[float, float] = (0.7, 1.2),
+        shift: float = 0.1,
+        shear: float = 2.0,
+        min_side: float = 4.0,
+        max_aspect: float = 10.0,
+    ) -> None:
+        self.rotation, self.zooms, self.shift, self.shear = rotation, zooms, shift, shear
+        self.min_side, self.max_aspect = min_side, max_aspect
+
+    def _draw_warp(self, height: int, width: int) -> tuple[np.ndarray, float]:
+        """A matrix [2, 3], and its rotation in degrees."""
+        angle = np.random.uniform(-self.rotation, self.rotation)
+        zoom = np.random.uniform(*self.zooms)
+        matrix = cv2.getRotationMatrix2D((width / 2, height / 2), angle, zoom)
+        matrix[:, 2] += np.random.uniform(-self.shift, self.shift, 2) * (height, width)
+        shear_x, shear_y = np.tan(np.radians(np.random.uniform(-self.shear, self.shear, 2)))
+        return np.array([[1, shear_x], [shear_y, 1]]) @ matrix, angle
+
+    @cache_randomness
+    def _draw_shared_warp(self, height: int, width: int) -> tuple[np.ndarray, float]:
+        return self._draw_warp(height, width)
+
+    def transform(self, results: Results) -> Results:
+        height, width = results["img"].shape[:2]
+        matrix, angle = self._draw_shared_warp(height, width)
+        if results.get("simulated"):
+            matrix, angle = self._draw_warp(height, width)
+
+        left, top, right, bottom = results.get("content_box", (0, 0, width, height))
+        content = np.zeros((height, width), np.uint8)
+        content[top:bottom, left:right] = 1
+        results["padding"] = cv2.warpAffine(content, matrix, (width, height)) == 0
+        results["img"] = cv2.warpAffine(results["img"], matrix, (width, height))
+
+        boxes = results["gt_bboxes"]
+        boxes.project_(np.vstack([matrix, (0, 0, 1)]))
+        boxes.resize_((np.cos(np.radians(angle)) ** 0.5,) * 2)  # a rotated box's hull is too large
+        short_sides, long_sides = boxes.cxcywh[:, 2:].sort(1).values.unbind(1)
+        is_usable = (short_sides > self.min_side) & (long_sides < self.max_aspect * short_sides)
+        is_kept = (is_usable & boxes.is_inside((height, width))).numpy()
+        for key in ("gt_bboxes", "gt_bboxes_labels", "gt_ignore_flags"):
+            results[key] = results[key][is_kept]
+        return results
 
 
 @TRANSFORMS.register_module()

@@ -25,6 +25,7 @@ from dab_mm.layers.feedforward import FFN, MLP, Dropout, Linear
 from dab_mm.layers.frozen import FrozenBackbones
 from dab_mm.layers.position import SinePositionalEncoding
 from dab_mm.layers.preprocessors import DetDataPreprocessor, TrackDataPreprocessor
+from dab_mm.layers.pvt import PyramidVisionTransformerV2
 from dab_mm.layers.resnet import ResNet
 from dab_mm.layers.tokens import ImageTokens, PyramidTokens
 from dab_mm.layers.top_down_neck import TopDownNeck
@@ -46,6 +47,7 @@ __all__ = [
     "MultiScaleDeformableAttention",
     "MultiheadAttention",
     "PyramidTokens",
+    "PyramidVisionTransformerV2",
     "ResNet",
     "ScaledPositionEncoder",
     "SinePositionalEncoding",

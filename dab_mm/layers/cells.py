@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dab_mm.ops.gather import gather
@@ -28,6 +29,16 @@ def patches(features: Tensor, images: Tensor | int, cells: Tensor) -> Tensor:
 def convolve_patches(patches: Tensor, conv: nn.Conv2d) -> Tensor:
     """From `patches` [N, 9, D] to the convolution's output at their cells, [N, D']."""
     return linear(patches.flatten(1), conv.weight.permute(0, 2, 3, 1).flatten(1), conv.bias)
+
+
+def sample_map(features: Tensor, points: Tensor) -> Tensor:
+    """Bilinear samples [B, N, D] of `features` [B, D, H, W], which are zero outside the map.
+
+    `points` [B, N, 2] are (x, y), from 0 to 1 between the map's outer edges.
+    """
+    grid = 2 * points[:, :, None] - 1
+    samples = F.grid_sample(features.to(grid.dtype), grid, align_corners=False)
+    return samples[..., 0].transpose(1, 2)
 
 
 class LazyMap:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dab_mm.layers.attention import Attention
 from dab_mm.layers.feedforward import Linear
+from dab_mm.layers.tokens import MaskedTokens
 from dab_mm.ops.deformable import multi_scale_deformable_attn
 from dab_mm.ops.gather import Sizes, as_sizes, widths_and_heights
 from dab_mm.registry import MODELS
@@ -86,6 +87,27 @@ class MultiScaleDeformableAttention(Attention):
         points, weights = self.locate(positioned, reference, sizes)
         attended = multi_scale_deformable_attn(values, sizes, points, weights)
         return query + self.proj_drop(self.output_proj(attended))
+
+    def read_sparsely(
+        self, memory: MaskedTokens, query: Tensor, query_pos: Tensor, reference: Tensor
+    ) -> Tensor:
+        """The same as `project` and `read`, but far cheaper where the queries are few.
+
+        Projection and sampling are both linear, so each head samples first and projects its sum.
+        """
+        points, weights = self.locate(query + query_pos, reference, memory.sizes)
+        # Each head of each query is a query of its own, with one head of all the channels.
+        samples = points.flatten(1, 2)[:, :, None], weights.flatten(1, 2)[:, :, None]
+        sums, coverage = (
+            multi_scale_deformable_attn(x[:, :, None], memory.sizes, *samples)
+            for x in (memory.content, memory.valid)
+        )
+        by_head = weights.shape[1:3]
+        weight = self.value_proj.weight.unflatten(0, (self.num_heads, -1))
+        bias = self.split_heads(self.value_proj.bias)
+        attended = torch.einsum("bqhd,hcd->bqhc", sums.unflatten(1, by_head), weight)
+        attended = attended + coverage.unflatten(1, by_head) * bias
+        return query + self.proj_drop(self.output_proj(attended.flatten(2)))
 
     def locate(self, query: Tensor, reference: Tensor, sizes: Sizes) -> tuple[Tensor, Tensor]:
         """Where the queries sample, [B, Q, heads, levels, points, 2], and each sample's weight."""

@@ -18,7 +18,7 @@ class HiddenLayer(nn.Sequential):
         return hidden_layer(input, layer, activation, dropout)
 
 
-def _build_activation(config: PartConfig | None) -> nn.Module:
+def build_activation(config: PartConfig | None) -> nn.Module:
     activation = build_activation_layer(config or dict(type="ReLU"))
     if hasattr(activation, "inplace"):  # it would overwrite what a hook has kept of its input
         activation.inplace = False
@@ -55,7 +55,7 @@ class FFN(nn.Module):
         super().__init__()
         widths = [embed_dims] + [feedforward_channels] * (num_fcs - 1)
         hidden_layers = [
-            HiddenLayer(Linear(*pair), _build_activation(act_cfg), Dropout(ffn_drop))
+            HiddenLayer(Linear(*pair), build_activation(act_cfg), Dropout(ffn_drop))
             for pair in pairwise(widths)
         ]
         output_layer = Linear(widths[-1], embed_dims)

@@ -21,13 +21,10 @@ from dab_mm.registry import PartConfig, build_part
 PRECISIONS = ("fp32", "bf16")
 
 
-class Network(BaseModel):
-    """A backbone, a neck, a positional encoding and an encoder, each built from its config.
-
-    An encoder that has `num_levels` reads all the neck's maps. Any other reads only the last.
+class BaseNetwork(BaseModel):
+    """A backbone and a neck, each built from its config.
 
     Args:
-        default_encoder: The encoder's type, if its config names none.
         precision: With ``bf16`` the model runs under autocast. Weights, boxes and losses stay in
             float32.
     """
@@ -36,9 +33,6 @@ class Network(BaseModel):
         self,
         backbone: PartConfig,
         neck: PartConfig | None,
-        positional_encoding: PartConfig,
-        encoder: PartConfig,
-        default_encoder: str,
         precision: str,
         data_preprocessor: PartConfig | nn.Module | None,
         init_cfg: PartConfig | None,
@@ -52,11 +46,6 @@ class Network(BaseModel):
         self.precision = precision
         self.backbone = build_part(backbone)
         self.neck = build_part(neck) if neck else None
-        self.positional_encoding = build_part(positional_encoding, type="SinePositionalEncoding")
-        self.encoder = build_part(encoder, type=default_encoder)
-        self.level_embed = None
-        if num_levels := getattr(self.encoder, "num_levels", None):
-            self.level_embed = nn.Parameter(torch.randn(num_levels, self.encoder.embed_dims))
 
     def train_step(self, data: dict, optim_wrapper: OptimWrapper) -> dict[str, Tensor]:
         """Returns the losses on the host. The runner would wait for a GPU to log each of them."""
@@ -78,6 +67,34 @@ class Network(BaseModel):
                 "make backbone.out_indices and neck.in_channels equally long"
             )
         return self.neck(maps) if self.neck else maps
+
+
+class Network(BaseNetwork):
+    """A `BaseNetwork` with a positional encoding and an encoder.
+
+    An encoder that has `num_levels` reads all the neck's maps. Any other reads only the last.
+
+    Args:
+        default_encoder: The encoder's type, if its config names none.
+    """
+
+    def __init__(
+        self,
+        backbone: PartConfig,
+        neck: PartConfig | None,
+        positional_encoding: PartConfig,
+        encoder: PartConfig,
+        default_encoder: str,
+        precision: str,
+        data_preprocessor: PartConfig | nn.Module | None,
+        init_cfg: PartConfig | None,
+    ) -> None:
+        super().__init__(backbone, neck, precision, data_preprocessor, init_cfg)
+        self.positional_encoding = build_part(positional_encoding, type="SinePositionalEncoding")
+        self.encoder = build_part(encoder, type=default_encoder)
+        self.level_embed = None
+        if num_levels := getattr(self.encoder, "num_levels", None):
+            self.level_embed = nn.Parameter(torch.randn(num_levels, self.encoder.embed_dims))
 
     def encode(self, images: Tensor, padding: Tensor | None) -> Any:
         """Encode `images` [B, 3, H, W], whose `padding` [B, H, W] is True outside each image.

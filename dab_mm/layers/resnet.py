@@ -1,6 +1,7 @@
 """MMDetection's ResNet with the authors' DC5."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 from mmdet.models.backbones import resnet
@@ -43,3 +44,9 @@ class ResNet(resnet.ResNet):
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         return resnet_features(x, self)
+
+    def finest_map(self, x: Tensor) -> Tensor:
+        """The first of the maps that `forward` returns, without running the later stages."""
+        stages = copy(self)  # it shares the weights
+        stages.res_layers = self.res_layers[: min(self.out_indices) + 1]
+        return resnet_features(x, stages)[0]

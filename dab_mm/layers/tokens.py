@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from mmdet.structures import DetDataSample
 from torch import Tensor, nn
 
+from dab_mm.ops.transfer import upload
+
 
 def content_box(sample: DetDataSample) -> tuple[int, int, int, int]:
     """The corners of the image in its padded input. By default it is `img_shape` at top left."""
@@ -18,8 +20,10 @@ def content_box(sample: DetDataSample) -> tuple[int, int, int, int]:
 def padding_mask(images: Tensor, samples: Sequence[DetDataSample] | None) -> Tensor | None:
     """A mask [B, H, W] for `images` [B, 3, H, W], True outside each sample's `content_box`.
 
-    It is None when no image is padded.
+    It is None when no image is padded. Samples that have been warped bring their own `padding`.
     """
+    if samples and "padding" in samples[0]:
+        return torch.stack([upload(sample.padding, images, torch.bool) for sample in samples])
     boxes = [content_box(sample) for sample in samples or ()]
     if all(box == (0, 0, images.shape[-1], images.shape[-2]) for box in boxes):
         return None
@@ -27,6 +31,14 @@ def padding_mask(images: Tensor, samples: Sequence[DetDataSample] | None) -> Ten
     for mask, (left, top, right, bottom) in zip(padding, boxes, strict=True):
         mask[top:bottom, left:right] = False
     return padding
+
+
+def _padded_cells(features: Tensor, padding: Tensor | None) -> Tensor:
+    """The images' `padding` [B, H, W] on their `features`: [B, h, w], or [1, h, w] without any."""
+    size = features.shape[-2:]
+    if padding is None:
+        return features.new_zeros((1, *size), dtype=torch.bool)
+    return F.interpolate(padding[:, None].float(), size)[:, 0].bool()
 
 
 class ImageTokens(NamedTuple):
@@ -41,11 +53,7 @@ class ImageTokens(NamedTuple):
         features: Tensor, padding: Tensor | None, positional_encoding: nn.Module
     ) -> "ImageTokens":
         """From `features` [B, D, h, w] and the `padding` [B, H, W] of their images."""
-        size = features.shape[-2:]
-        if padding is None:
-            mask = features.new_zeros((1, *size), dtype=torch.bool)
-        else:
-            mask = F.interpolate(padding[:, None].float(), size)[:, 0].bool()
+        mask = _padded_cells(features, padding)
         position = positional_encoding(mask).to(features.dtype)
         return ImageTokens(
             content=features.flatten(2).transpose(1, 2),
@@ -108,6 +116,23 @@ class PyramidTokens(NamedTuple):
             grid = torch.stack(torch.meshgrid(x, y, indexing="xy"), -1)
             centres.append(grid.flatten(0, 1) / ratio[:, None])
         return torch.cat(centres, 1)
+
+
+class MaskedTokens(NamedTuple):
+    """The cells of several levels, the finest first, for attention that projects its samples."""
+
+    content: Tensor  # [B, S, D], zero at padding
+    valid: Tensor  # [B, S, 1]: 0 at padding, and else 1
+    sizes: list[tuple[int, int]]  # each level's height and width
+
+    @staticmethod
+    def from_maps(maps: Sequence[Tensor], padding: Tensor | None) -> "MaskedTokens":
+        """From `maps` [B, D, h, w] and the `padding` [B, H, W] of their images."""
+        content = torch.cat([level.flatten(2).transpose(1, 2) for level in maps], 1)
+        is_padded = torch.cat([_padded_cells(level, padding).flatten(1) for level in maps], 1)
+        valid = (~is_padded).to(content.dtype).expand(content.shape[0], -1)[..., None]
+        sizes = [(level.shape[2], level.shape[3]) for level in maps]
+        return MaskedTokens(content if padding is None else content.mul_(valid), valid, sizes)
 
 
 Memory = ImageTokens | PyramidTokens  # an encoder's output, which a decoder attends to

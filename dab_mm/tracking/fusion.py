@@ -1,4 +1,4 @@
-"""From a decoder's tokens of every level to one map, twice as fine as the finest level."""
+"""From the maps of every level to the one map that the head reads."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,19 +45,27 @@ class FusionBlock(nn.Module):
 
 @MODELS.register_module()
 class DeformableFusion(nn.Module):
-    """From the coarsest level on: upsample, add the next level, apply a deformable block."""
+    """From the coarsest level on: upsample, add the next level, apply a deformable block.
 
-    def __init__(self, embed_dims: int, num_levels: int, out_channels: int = 64) -> None:
+    A last block gives the `out_channels`. With `doubles_size`, its input is upsampled once more.
+    """
+
+    def __init__(
+        self, embed_dims: int, num_levels: int, out_channels: int = 64, doubles_size: bool = True
+    ) -> None:
         super().__init__()
-        self.out_channels = out_channels
+        self.out_channels, self.doubles_size = out_channels, doubles_size
         self.blocks: Any = nn.ModuleList(  # the finest first, as the levels are
             FusionBlock(embed_dims, embed_dims) for _ in range(num_levels - 1)
         )
         self.output_block = FusionBlock(embed_dims, out_channels)
 
     def forward(self, levels: Sequence[Tensor]) -> Tensor:
-        """From `levels` [B, D, H, W], the finest first, to [B, out_channels, 2 * H, 2 * W]."""
-        return self.output_block.on_doubled(self._merge(levels))
+        """From `levels` [B, D, H, W], the finest first, to one map [B, out_channels, h, w]."""
+        fused = self._merge(levels)
+        if self.doubles_size:
+            return self.output_block.on_doubled(fused)
+        return self.output_block(fused)
 
     def lazily(
         self, size: tuple[int, int], finest: Callable[[Tensor], Tensor], coarser: Sequence[Tensor]
@@ -66,7 +74,9 @@ class DeformableFusion(nn.Module):
         above = upsample(self._merge(coarser), size)[0].permute(1, 2, 0)
         summed = LazyMap(size, lambda cells: above[cells[:, 1], cells[:, 0]] + finest(cells))
         fused = self.blocks[0].lazily(summed)
-        return self.output_block.lazily(fused.upsampled(_doubled(size)))
+        return self.output_block.lazily(
+            fused.upsampled(_doubled(size)) if self.doubles_size else fused
+        )
 
     def _merge(self, levels: Sequence[Tensor]) -> Tensor:
         *finer, fused = levels

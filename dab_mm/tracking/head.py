@@ -1,6 +1,7 @@
-"""TransCenter's head: a heatmap of centres, and the box and displacement at each centre."""
+"""The head that both versions of TransCenter share: a heatmap of centres, and the box at each."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +13,12 @@ from mmengine.dist import get_world_size
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
-from dab_mm.layers.cells import LazyMap, convolve_patches, patches
+from dab_mm.layers.cells import convolve_patches, patches
+from dab_mm.layers.feedforward import build_activation
 from dab_mm.ops.convolution import conv_relu
 from dab_mm.ops.transfer import upload, without_blocking_uploads
-from dab_mm.registry import MODELS
-from dab_mm.tracking.targets import STRIDE, ObjectTargets, Targets
+from dab_mm.registry import MODELS, PartConfig
+from dab_mm.tracking.targets import STRIDE, DetectionTargets, ObjectTargets
 
 HEATMAP_BIAS = -4.6  # a probability of 0.01
 NO_PEAK = -1.0
@@ -24,14 +26,7 @@ SCORE_EPS = 1e-4  # keeps the focal loss's logarithms finite
 LOSS_WEIGHTS = dict(
     heatmap=1.0, subcell_offset=1.0, box_offset=0.1, size=0.1, displacement=1.0, box=0.5, giou=0.4
 )
-
-
-class Features(NamedTuple):
-    """The head's inputs: maps [B, D, h, w], or their 3x3 patches [N, 9, D] around N cells."""
-
-    detection: Tensor
-    tracking: Tensor
-    previous_heatmap: Tensor  # has one channel
+NON_NEGATIVE = ("subcell_offset", "size")  # these pass a last ReLU
 
 
 class Regression(NamedTuple):
@@ -40,48 +35,52 @@ class Regression(NamedTuple):
     `ObjectTargets` describes the fields.
     """
 
-    subcell_offset: Tensor | None
-    box_offset: Tensor | None
     size: Tensor
-    displacement: Tensor
+    subcell_offset: Tensor | None = None
+    box_offset: Tensor | None = None
 
 
 class Branch(nn.Module):
-    """A 3x3 convolution, ReLU and a 1x1 convolution. If `non_negative`, another ReLU follows."""
+    """A 3x3 convolution, an activation and a 1x1 convolution."""
 
     def __init__(
-        self, in_channels: int, hidden_channels: int, out_channels: int, non_negative: bool = False
+        self,
+        in_channels: int,
+        hidden_channels: int,
+        out_channels: int,
+        act_cfg: PartConfig | None = None,
     ) -> None:
         super().__init__()
         self.hidden = nn.Conv2d(in_channels, hidden_channels, 3, padding=1)
+        self.activation = build_activation(act_cfg)
         self.output = nn.Conv2d(hidden_channels, out_channels, 1)
-        self.non_negative = non_negative
         for conv in (self.hidden, self.output):
             nn.init.zeros_(conv.get_parameter("bias"))
-        if non_negative:  # otherwise the last ReLU may be dead from the start
-            self.output.weight.data.abs_()
 
     def forward(self, x: Tensor) -> Tensor:
         """From a map [B, D, h, w] to [B, out, h, w], or from patches [N, 9, D] to [N, out]."""
-        if x.dim() == 4:
+        if x.dim() == 3:
+            hidden = self.activation(convolve_patches(x, self.hidden))
+            return self._project(hidden[:, :, None, None]).flatten(1)
+        if isinstance(self.activation, nn.ReLU):
             return self._project(conv_relu(x, self.hidden))
-        hidden = convolve_patches(x, self.hidden).relu()
-        return self._project(hidden[:, :, None, None]).flatten(1)
+        return self._project(self.activation(self.hidden(x)))
 
     def _project(self, hidden: Tensor) -> Tensor:
         # In bfloat16, the cells at the top of a peak would tie, and each would be a detection.
         with torch.autocast(hidden.device.type, enabled=False):
-            y = self.output(hidden.to(self.output.weight.dtype))
-        return y.relu() if self.non_negative else y
+            return self.output(hidden.to(self.output.weight.dtype))
 
 
 @MODELS.register_module()
-class TransCenterHead(nn.Module):
+class CentreHead(nn.Module):
     """Predicts a heatmap of centres and a `Regression`, in cells of `STRIDE` pixels, x first.
 
     Args:
-        with_offsets: Have the released model's two offset heads. Without them, as in the paper, a
-            box is centred on its cell.
+        with_offsets: Have the released models' two offsets. Without them, as in the paper, a box
+            is centred on its cell.
+        shared_box_branch: Predict the whole `Regression` with one branch, as Lite does.
+        act_cfg: The branches' activation, by default ReLU.
         loss_weights: Changes to `LOSS_WEIGHTS`.
     """
 
@@ -91,71 +90,63 @@ class TransCenterHead(nn.Module):
         in_channels: int,
         hidden_channels: int = 256,
         with_offsets: bool = True,
+        shared_box_branch: bool = False,
+        act_cfg: PartConfig | None = None,
         loss_weights: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__()
-        self.num_classes, self.with_offsets = num_classes, with_offsets
+        self.num_classes, self.hidden_channels = num_classes, hidden_channels
         self.loss_weights = LOSS_WEIGHTS | dict(loss_weights or {})
-        self.heatmap = Branch(in_channels, hidden_channels, num_classes)
+        self.box_fields = ("subcell_offset", "box_offset", "size") if with_offsets else ("size",)
+        branch = partial(Branch, in_channels, hidden_channels, act_cfg=act_cfg)
+        self.heatmap = branch(num_classes)
         nn.init.constant_(self.heatmap.output.get_parameter("bias"), HEATMAP_BIAS)
         self.box: Any = nn.ModuleDict()
-        if with_offsets:
-            self.box.subcell_offset = Branch(in_channels, hidden_channels, 2, non_negative=True)
-            self.box.box_offset = Branch(in_channels, hidden_channels, 2)
-        self.box.size = Branch(in_channels, hidden_channels, 2, non_negative=True)
-        self.displacement = Branch(2 * in_channels + 1, hidden_channels, 2)
+        if shared_box_branch:
+            self.box.shared = branch(2 * len(self.box_fields))
+        else:
+            self.box.update({name: branch(2) for name in self.box_fields})
+        weights = [rows for each in self.box.values() for rows in each.output.weight.data.split(2)]
+        for name, rows in zip(self.box_fields, weights, strict=True):
+            if name in NON_NEGATIVE:  # otherwise its ReLU may be dead from the start
+                rows.abs_()
 
-    def forward(self, features: Features) -> dict[str, Tensor]:
-        """The result of ``mode="tensor"``: `heatmap_logits` [B, C, h, w], and the fields of
+    def forward(self, features: Tensor) -> dict[str, Tensor]:
+        """From `features` [B, D, h, w] to `heatmap_logits` [B, C, h, w], and the fields of
         `Regression` as maps [B, 2, h, w].
         """
-        maps = {"heatmap_logits": self.heatmap(features.detection)}
-        pred = self._regress(features, channel_axis=1)
-        for name, values in zip(Regression._fields, pred, strict=True):
-            if values is not None:
-                maps[name] = values
-        return maps
+        pred = self._regress(features)
+        box_maps = {name: getattr(pred, name) for name in self.box_fields}
+        return {"heatmap_logits": self.heatmap(features), **box_maps}
 
-    def _regress(self, features: Features, channel_axis: int) -> Regression:
-        detection, tracking, previous_heatmap = features
-        subcell_offset = self.box.subcell_offset(detection) if self.with_offsets else None
-        box_offset = self.box.box_offset(detection) if self.with_offsets else None
-        size = self.box.size(detection)
-        both_frames = torch.cat([detection.detach(), tracking, previous_heatmap], channel_axis)
-        return Regression(subcell_offset, box_offset, size, self.displacement(both_frames))
+    def _regress(self, features: Tensor) -> Regression:
+        """From a map, or from its patches."""
+        pairs = [pair for branch in self.box.values() for pair in branch(features).split(2, 1)]
+        fields = zip(self.box_fields, pairs, strict=True)
+        return Regression(**{name: x.relu() if name in NON_NEGATIVE else x for name, x in fields})
 
-    def loss(self, layer_features: Sequence[Features], targets: Targets) -> dict[str, Tensor]:
+    def loss(
+        self, layer_features: Sequence[Tensor], targets: DetectionTargets
+    ) -> dict[str, Tensor]:
         """Each weighted loss, summed over the decoder's layers and averaged over the objects."""
-        has_previous = targets.objects.has_previous
-        counts = torch.stack([torch.ones_like(has_previous), has_previous]).sum(1)
-        # The total of all processes is taken to be at least 1.
-        num_objects, num_tracked = reduce_mean(counts.float()).clamp(min=1 / get_world_size())
-        avg_factors = dict.fromkeys(("heatmap", "box", "giou"), num_objects)
-        avg_factors |= dict.fromkeys(self.box, 2 * num_objects)  # each has an x and a y
-        avg_factors["displacement"] = 2 * num_tracked
-
+        num_objects = _mean_count(targets.heatmap.new_full((), len(targets.objects.cells)))
         layer_losses = [self._layer_losses(features, targets) for features in layer_features]
         losses = {}
         for name in layer_losses[0]:
             total = torch.stack([layer[name] for layer in layer_losses]).sum()
-            losses[f"loss_{name}"] = total * (self.loss_weights[name] / avg_factors[name])
+            losses[f"loss_{name}"] = total * (self.loss_weights[name] / num_objects)
         return losses
 
-    def _layer_losses(self, features: Features, targets: Targets) -> dict[str, Tensor]:
+    def _layer_losses(self, features: Tensor, targets: DetectionTargets) -> dict[str, Tensor]:
         """One layer's losses, summed over the objects, under the names of their weights."""
-        scores = self.heatmap(features.detection).sigmoid().clamp(SCORE_EPS, 1 - SCORE_EPS)
+        scores = self.heatmap(features).sigmoid().clamp(SCORE_EPS, 1 - SCORE_EPS)
         focal_loss = gaussian_focal_loss(scores, targets.heatmap, targets.valid, reduction="sum")
         losses = {"heatmap": focal_loss}
 
         gt = targets.objects
-        at_centres = Features(*(patches(maps, gt.image_indices, gt.cells) for maps in features))
-        pred = self._regress(at_centres, channel_axis=2)
-        if pred.subcell_offset is not None and pred.box_offset is not None:
-            losses["subcell_offset"] = (pred.subcell_offset - gt.subcell_offset).abs().sum()
-            losses["box_offset"] = (pred.box_offset - gt.box_offset).abs().sum()
-        losses["size"] = (pred.size - gt.size).abs().sum()
-        displacement_errors = (pred.displacement - gt.displacement).abs()
-        losses["displacement"] = (displacement_errors * gt.has_previous[:, None]).sum()
+        pred = self._regress(patches(features, gt.image_indices, gt.cells))
+        for name in self.box_fields:  # each is the mean of an x and a y
+            losses[name] = (getattr(pred, name) - getattr(gt, name)).abs().sum() / 2
 
         pred_boxes, gt_boxes = _boxes(gt.cells, pred), _boxes(gt.cells, gt)
         losses["box"] = _box_l1_loss(pred_boxes, gt_boxes, scores.shape[2:])
@@ -165,37 +156,47 @@ class TransCenterHead(nn.Module):
         losses["giou"] = (1 - giou).sum()
         return losses
 
-    def predict(
-        self,
-        logits: Tensor,
-        detection_map: Tensor,
-        tracking_map: Tensor | LazyMap,
-        previous_heatmap: Tensor,
-        max_per_img: int,
-        score_thr: float,
-    ) -> InstanceData:
-        """One image's detections, in the input's pixels, at the peaks of its `logits` [C, h, w].
+    def displacement_loss(
+        self, layer_preds: Sequence[Tensor], gt: Tensor, is_supervised: Tensor
+    ) -> dict[str, Tensor]:
+        """As `loss`, for displacements [..., 2], of which those that are supervised [...] count."""
+        errors = (torch.stack(list(layer_preds)) - gt).abs() * is_supervised[..., None]
+        weight = self.loss_weights["displacement"] / (2 * _mean_count(is_supervised.sum()))
+        return {"loss_displacement": errors.sum() * weight}
 
-        The three maps are as in `Features`, with B = 1. A detection's `displacements` take its box
-        to where it was in the previous frame. Rows with the score `NO_PEAK` are padding.
+    def predict(
+        self, logits: Tensor, features: Tensor, max_per_img: int, score_thr: float
+    ) -> tuple[InstanceData, Tensor]:
+        """One image's detections, in the input's pixels, and the cells [N, 2] of their peaks.
+
+        `logits` [C, h, w] are the heatmap of `features` [1, D, h, w]. Rows with the score `NO_PEAK`
+        are padding.
         """
         scores, labels, cells = _peaks(logits, max_per_img, score_thr)
-        detection = patches(detection_map, 0, cells)
-        if isinstance(tracking_map, Tensor):
-            tracking = patches(tracking_map, 0, cells)
-        else:
-            tracking = tracking_map.patches(cells) if len(cells) else torch.empty_like(detection)
-        at_peaks = Features(detection, tracking, patches(previous_heatmap, 0, cells))
-        pred = self._regress(at_peaks, channel_axis=2)
-        boxes = _boxes(cells, pred)
-        previous_centres = cells + pred.displacement
-        return InstanceData(
-            bboxes=bbox_cxcywh_to_xyxy(boxes) * STRIDE,
-            scores=scores,
-            labels=labels,
-            embeddings=detection[:, 4].float(),  # the middle of the 3x3 patch
-            displacements=(previous_centres - boxes[:, :2]) * STRIDE,
-        )
+        boxes = _boxes(cells, self._regress(patches(features, 0, cells)))
+        corners = bbox_cxcywh_to_xyxy(boxes) * STRIDE
+        return InstanceData(bboxes=corners, scores=scores, labels=labels), cells
+
+
+@MODELS.register_module()
+class TransCenterHead(CentreHead):
+    """Version 1's head, which also has a branch for the displacement at each centre."""
+
+    def __init__(self, num_classes: int, in_channels: int, **settings: Any) -> None:
+        super().__init__(num_classes, in_channels, **settings)
+        act_cfg = settings.get("act_cfg")
+        self.displacement = Branch(2 * in_channels + 1, self.hidden_channels, 2, act_cfg)
+
+    def displace(self, detection: Tensor, tracking: Tensor, previous_heatmap: Tensor) -> Tensor:
+        """From three maps [B, D, h, w] to [B, 2, h, w], or from patches [N, 9, D] to [N, 2]."""
+        channel_axis = 1 if detection.dim() == 4 else 2
+        both_frames = torch.cat([detection.detach(), tracking, previous_heatmap], channel_axis)
+        return self.displacement(both_frames)
+
+
+def _mean_count(count: Tensor) -> Tensor:
+    """The mean over all processes, whose total is taken to be at least 1."""
+    return reduce_mean(count.float()).clamp(min=1 / get_world_size())
 
 
 def _peaks(logits: Tensor, limit: int, score_thr: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,39 +1,33 @@
 """TransCenter (Xu et al., arXiv 2103.15145): objects as centres, tracked by their displacement."""
 
-import logging
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
-from mmdet.models.mot import BaseMOTModel
 from mmdet.structures import DetDataSample, TrackDataSample
-from mmengine.logging import print_log
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from dab_mm.errors import not_finite
 from dab_mm.layers import PyramidTokens
-from dab_mm.layers.cells import LazyMap
+from dab_mm.layers.cells import LazyMap, patches
 from dab_mm.layers.network import Network, init_transformer_weights
-from dab_mm.layers.tokens import as_maps, content_box, padding_mask
-from dab_mm.ops.transfer import download_instances, upload
+from dab_mm.layers.tokens import as_maps, padding_mask
+from dab_mm.ops.transfer import upload
 from dab_mm.registry import MODELS, PartConfig, build_part
-from dab_mm.tracking.clips import FrameCounter
-from dab_mm.tracking.head import NO_PEAK, Features
-from dab_mm.tracking.targets import STRIDE, Noise, heatmap_of, make_targets
-
-CURRENT, PREVIOUS = 0, 1  # the order of the frames in a pair
-
-
-class _PreviousFrame(NamedTuple):
-    """What prediction keeps of a frame for the next one."""
-
-    memory: PyramidTokens
-    track_corners: Tensor  # [N, 4], in the original frame's pixels
+from dab_mm.tracking.base import (
+    CURRENT,
+    PREVIOUS,
+    BaseTransCenter,
+    Placement,
+    PreviousFrame,
+    centres_of,
+    pair_paddings,
+)
+from dab_mm.tracking.displacement_targets import Noise, backward_targets, heatmap_of
+from dab_mm.tracking.targets import STRIDE, on_device_of
 
 
 @MODELS.register_module()
-class TransCenter(Network, BaseMOTModel):
+class TransCenter(BaseTransCenter, Network):
     """Finds objects as the peaks of a heatmap, and predicts where each was in the previous frame.
 
     Every token of the current frame becomes a detection query and a tracking query. One decoder
@@ -42,8 +36,7 @@ class TransCenter(Network, BaseMOTModel):
 
     Args:
         fusion: The config of both the detection and the tracking fusion.
-        train_cfg: `max_objects` in a frame, and the `noise` of the previous heatmap.
-        test_cfg: At most `max_per_img` peaks of at least `score_thr` go to the tracker.
+        train_cfg: As for `BaseTransCenter`. Its `noise` has the fields of `Noise`.
     """
 
     def __init__(
@@ -65,17 +58,18 @@ class TransCenter(Network, BaseMOTModel):
         init_cfg: PartConfig | None = None,
     ) -> None:
         super().__init__(
-            backbone,
-            neck,
-            positional_encoding,
-            encoder,
+            tracker,
+            train_cfg,
+            test_cfg,
+            backbone=backbone,
+            neck=neck,
+            positional_encoding=positional_encoding,
+            encoder=encoder,
             default_encoder="DeformableEncoder",
             precision=precision,
             data_preprocessor=data_preprocessor,
             init_cfg=init_cfg,
         )
-        self.train_cfg = {"max_objects": 300, "noise": {}, **(train_cfg or {})}
-        self.test_cfg = {"max_per_img": 300, "score_thr": 0.1, **(test_cfg or {})}
         embed_dims, num_levels = self.encoder.embed_dims, self.encoder.num_levels
         self.detection_queries = build_part(
             detection_queries, type="QueryNetwork", embed_dims=embed_dims
@@ -90,32 +84,32 @@ class TransCenter(Network, BaseMOTModel):
         self.bbox_head = build_part(
             bbox_head, type="TransCenterHead", in_channels=self.detection_fusion.out_channels
         )
-        self.tracker = build_part(tracker, type="TransCenterTracker")
         init_transformer_weights(
             self.encoder, self.detection_queries, self.tracking_queries, self.decoder
         )
-        self._has_warned = False
-        self._frame_counter = FrameCounter()
-        self._previous: _PreviousFrame | None = None
 
     def loss(self, inputs: Tensor, data_samples: list[TrackDataSample]) -> dict[str, Tensor]:
         """The head's losses for pairs of frames [B, 2, 3, H, W], the current frame first."""
-        frames = [pair[CURRENT].cpu() for pair in data_samples]
-        previous_frames = [pair[PREVIOUS].cpu() for pair in data_samples]
-        self._warn_of_dropped_objects(frames)
+        frames, previous_frames = self._frames_of(data_samples)
         with self.autocast(inputs):
-            layer_maps = self._dense_maps(inputs, _paddings(inputs, data_samples), all_layers=True)
-            height, width = layer_maps[0][0].shape[2:]
-            targets = make_targets(
-                frames,
-                previous_frames,
-                size=(height, width),
-                num_classes=self.bbox_head.num_classes,
-                max_objects=self.train_cfg["max_objects"],
-                noise=Noise(**self.train_cfg["noise"]),
-            ).on_device_of(inputs)
-            layer_features = [Features(*maps, targets.previous_heatmap) for maps in layer_maps]
-            return self.bbox_head.loss(layer_features, targets)
+            paddings = pair_paddings(inputs, data_samples)
+            layer_maps = self._dense_maps(inputs, paddings, all_layers=True)
+            detection_maps = [detection_map for detection_map, _ in layer_maps]
+            size = self._map_size(inputs, detection_maps[0])
+            targets = on_device_of(inputs, self._detection_targets(frames, size))
+            max_objects, noise = self.train_cfg["max_objects"], Noise(**self.train_cfg["noise"])
+            previous_heatmap, gt_displacement, has_previous = on_device_of(
+                inputs, backward_targets(frames, previous_frames, size, max_objects, noise)
+            )
+            centres = targets.objects.image_indices, targets.objects.cells
+            layer_displacements = [
+                self.bbox_head.displace(*(patches(x, *centres) for x in (*maps, previous_heatmap)))
+                for maps in layer_maps
+            ]
+            losses = self.bbox_head.loss(detection_maps, targets)
+            return losses | self.bbox_head.displacement_loss(
+                layer_displacements, gt_displacement, has_previous
+            )
 
     def _forward(
         self,
@@ -129,12 +123,13 @@ class TransCenter(Network, BaseMOTModel):
         `previous_heatmap` [B, 1, H / 4, W / 4] is blank by default. `padding` [B, H, W] is both
         frames', and by default comes from the samples.
         """
-        paddings = _paddings(inputs, data_samples) if padding is None else [padding, padding]
+        paddings = pair_paddings(inputs, data_samples) if padding is None else [padding, padding]
         with self.autocast(inputs):
             detection_map, tracking_map = self._dense_maps(inputs, paddings, all_layers=False)[0]
             if previous_heatmap is None:
                 previous_heatmap = torch.zeros_like(detection_map[:, :1])
-            return self.bbox_head(Features(detection_map, tracking_map, previous_heatmap))
+            displacement = self.bbox_head.displace(detection_map, tracking_map, previous_heatmap)
+            return {**self.bbox_head(detection_map), "displacement": displacement}
 
     def queries(self, memory: PyramidTokens) -> tuple[Tensor, Tensor]:
         """The detection queries and the tracking queries, [B, S, D] each."""
@@ -165,52 +160,19 @@ class TransCenter(Network, BaseMOTModel):
             layer_maps.append((detection_map, tracking_map))
         return layer_maps
 
-    def _warn_of_dropped_objects(self, frames: list[DetDataSample]) -> None:
-        count = max(len(frame.gt_instances) for frame in frames)
-        limit = self.train_cfg["max_objects"]
-        if count > limit and not self._has_warned:
-            self._has_warned = True
-            message = (
-                f"A frame has {count} objects, and only the first {limit} of any frame are "
-                "trained on. Raise model.train_cfg.max_objects to train on all."
-            )
-            print_log(message, "current", logging.WARNING)
-
-    @torch.no_grad()
-    def predict(self, inputs: Tensor, data_samples: list[TrackDataSample]) -> list[TrackDataSample]:
-        """Track through the next T frames of a video, `inputs` [B, T, 3, H, W].
-
-        Sets each frame's `pred_instances` and `pred_track_instances`, in its original pixels and on
-        the host, and the `heatmap` of its unpadded part.
-        """
-        for images, video in zip(inputs, data_samples, strict=True):
-            for image, frame in zip(images, video.video_data_samples, strict=True):
-                self._track_frame(image[None], frame)
-        return data_samples
-
-    def _track_frame(self, image: Tensor, frame: DetDataSample) -> None:
-        # These two take corners from the original frame's pixels to the input's.
-        scale = torch.tensor([*frame.scale_factor] * 2, dtype=torch.float32)
-        origin = torch.tensor([*content_box(frame)[:2]] * 2, dtype=torch.float32)
-        with self.autocast(image):
-            memory = self.encode(image, padding_mask(image, [frame]))
-            starts_clip = self._frame_counter.advance(frame) == 0
-            if starts_clip or self._previous is None:  # the frame is paired with itself
-                self._previous = _PreviousFrame(memory, torch.zeros(0, 4))
-            previous_corners = self._previous.track_corners * scale + origin
-            logits, detections = self._detect(memory, self._previous.memory, previous_corners)
-        detections = download_instances(detections)
-        if not (logits.isfinite().all() and detections.bboxes.isfinite().all()):
-            raise not_finite([frame])
-
-        detections = detections[detections.scores != NO_PEAK]
-        detections.bboxes = (detections.bboxes - origin) / scale
-        detections.displacements = detections.displacements / scale[:2]
-        left, top, right, bottom = (edge // STRIDE for edge in content_box(frame))
-        frame.heatmap = logits[:, top : bottom + 1, left : right + 1].amax(0).sigmoid()
-        frame.pred_instances = detections
-        frame.pred_track_instances = self.tracker.track(data_sample=frame)
-        self._previous = _PreviousFrame(memory, frame.pred_track_instances.bboxes.clone())
+    def _predict_frame(
+        self, image: Tensor, frame: DetDataSample, previous: PreviousFrame | None
+    ) -> PyramidTokens:
+        placement = Placement.of(frame)
+        memory = self.encode(image, padding_mask(image, [frame]))
+        if previous is None:  # the frame is paired with itself
+            logits, detections = self._detect(memory, memory, torch.zeros(0, 4))
+        else:
+            previous_corners = placement.to_input(previous.track_corners)
+            logits, detections = self._detect(memory, previous.memory, previous_corners)
+        self._set_detections(frame, logits, detections)
+        frame.pred_instances.displacements /= placement.scale[:2]
+        return memory
 
     def _detect(
         self, memory: PyramidTokens, previous_memory: PyramidTokens, previous_corners: Tensor
@@ -228,10 +190,17 @@ class TransCenter(Network, BaseMOTModel):
         tracking_map = self._tracking_map(tracking_tokens, memory)
         size = detection_map.shape[2], detection_map.shape[3]
         previous_heatmap = upload(heatmap_of(previous_corners, size)[None], memory.content)
-        logits = self.bbox_head.heatmap(detection_map)[0]
-        detections = self.bbox_head.predict(
-            logits, detection_map, tracking_map, previous_heatmap, **self.test_cfg
-        )
+        logits, detections, cells = self._find_objects(detection_map)
+
+        detection = patches(detection_map, 0, cells)
+        if isinstance(tracking_map, Tensor):
+            tracking = patches(tracking_map, 0, cells)
+        else:
+            tracking = tracking_map.patches(cells) if len(cells) else torch.empty_like(detection)
+        previous_heat = patches(previous_heatmap, 0, cells)
+        previous_centres = cells + self.bbox_head.displace(detection, tracking, previous_heat)
+        detections.embeddings = detection[:, 4].float()  # the middle of the 3x3 patch
+        detections.displacements = previous_centres * STRIDE - centres_of(detections.bboxes)
         return logits, detections
 
     def _tracking_map(
@@ -246,12 +215,3 @@ class TransCenter(Network, BaseMOTModel):
             finest=lambda cells: tokens_at(cells[:, 1] * width + cells[:, 0])[0],
             coarser=as_maps(tokens_at(slice(height * width, None)), coarser_sizes),
         )
-
-
-def _paddings(pairs: Tensor, samples: list[TrackDataSample] | None) -> list[Tensor | None]:
-    """The padding masks of the current and of the previous frames."""
-    paddings = []
-    for time in (CURRENT, PREVIOUS):
-        frames = [pair[time] for pair in samples or ()]
-        paddings.append(padding_mask(pairs[:, time], frames))
-    return paddings

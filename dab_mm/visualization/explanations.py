@@ -85,9 +85,14 @@ def explain_detection(
 def explain_frame(image: np.ndarray, frame: DetDataSample) -> np.ndarray:
     """TransCenter's heatmap, and an arrow to each centre from where it was the frame before."""
     picture = _overlay_heatmap(image, frame.heatmap.cpu().numpy())
-    peaks = frame.pred_instances[frame.pred_instances.scores >= ARROW_MIN_SCORE].numpy()
-    centres = (peaks.bboxes[:, :2] + peaks.bboxes[:, 2:]) / 2
-    previous_centres = centres + peaks.displacements
+    if "track_displacements" in frame:  # version 2 follows each track forwards
+        moved = frame.track_displacements.numpy()
+        previous_centres = moved.previous_centres
+        centres = previous_centres + moved.displacements
+    else:
+        peaks = frame.pred_instances[frame.pred_instances.scores >= ARROW_MIN_SCORE].numpy()
+        centres = (peaks.bboxes[:, :2] + peaks.bboxes[:, 2:]) / 2
+        previous_centres = centres + peaks.displacements
     for start, end in zip(as_pixels(previous_centres), as_pixels(centres), strict=True):
         cv2.arrowedLine(picture, start, end, ARROW, line_width(picture) + 1, cv2.LINE_AA, 0, 0.3)
     return picture

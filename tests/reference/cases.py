@@ -11,7 +11,6 @@ import torch.nn.functional as F
 
 FOLDER = Path(__file__).parent
 IMAGE_SIZES = ((160, 224), (192, 136))
-FRAME_SIZE = (128, 192)
 
 
 def _noise(name: str, shape: list[int]) -> torch.Tensor:
@@ -49,9 +48,8 @@ def batch() -> torch.Tensor:
     return images
 
 
-def frame_pairs() -> dict[str, torch.Tensor]:
+def frame_pairs(height: int = 128, width: int = 192) -> dict[str, torch.Tensor]:
     """Two pairs of normalised frames; the second is letterboxed (True in `padding`)."""
-    height, width = FRAME_SIZE
     padding = torch.zeros(2, height, width, dtype=torch.bool)
     padding[1, :16] = padding[1, -16:] = padding[1, :, -40:] = True
     current = torch.stack([_image(f"frame{i}", height, width) for i in range(2)])
@@ -63,3 +61,11 @@ def frame_pairs() -> dict[str, torch.Tensor]:
         "padding": padding,
         "previous_heatmap": (heat - 0.75).clamp(min=0),
     }
+
+
+def previous_centres(height: int = 128, width: int = 192) -> torch.Tensor:
+    """Twelve (x, y) in cells for each of `frame_pairs()`; the last four at or past the edges."""
+    w, h = width // 4, height // 4
+    inside = (0.5 + 0.27 * _noise("centres", [2, 8, 2])) * torch.tensor([w, h])
+    edges = torch.tensor([[0, 0], [-1.5, h / 2], [w - 0.25, h / 3], [w / 3, h + 2]])
+    return torch.cat([inside, edges.expand(2, 4, 2)], dim=1)

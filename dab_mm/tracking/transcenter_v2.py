@@ -1,0 +1,202 @@
+"""TransCenter v2 and Lite (Xu et al., TPAMI 2022): dense detection, and a query for each track."""
+
+from collections.abc import Sequence
+
+import torch
+from mmdet.models.necks import ChannelMapper
+from mmdet.structures import DetDataSample, TrackDataSample
+from mmengine.structures import InstanceData
+from torch import Tensor
+
+from dab_mm.errors import InputError, not_finite
+from dab_mm.layers.cells import sample_map
+from dab_mm.layers.network import init_transformer_weights
+from dab_mm.layers.tokens import MaskedTokens, padding_mask
+from dab_mm.ops.gather import widths_and_heights
+from dab_mm.ops.transfer import upload
+from dab_mm.registry import MODELS, PartConfig, build_part
+from dab_mm.tracking.base import (
+    CURRENT,
+    PREVIOUS,
+    BaseTransCenter,
+    Placement,
+    PreviousFrame,
+    centres_of,
+)
+from dab_mm.tracking.displacement_targets import QueryNoise, forward_targets
+from dab_mm.tracking.targets import STRIDE, Size, on_device_of
+
+
+@MODELS.register_module()
+class TransCenterV2(BaseTransCenter):
+    """Finds objects as the peaks of a heatmap, and predicts where each track has moved to.
+
+    The neck's levels are fused into one map, from which the head detects. Each track becomes a
+    query, made of the previous frame's features at its centre, which the decoder takes to the
+    current frame's levels.
+
+    Args:
+        neck: Gives a level of the decoder's width for each of its `in_channels`, or `num_outs`.
+        train_cfg: As for `BaseTransCenter`. Its `noise` has the fields of `QueryNoise`.
+    """
+
+    def __init__(
+        self,
+        backbone: PartConfig,
+        neck: PartConfig,
+        decoder: PartConfig,
+        bbox_head: PartConfig,
+        fusion: PartConfig | None = None,
+        tracking_queries: PartConfig | None = None,
+        displacement_head: PartConfig | None = None,
+        tracker: PartConfig | None = None,
+        precision: str = "fp32",
+        train_cfg: PartConfig | None = None,
+        test_cfg: PartConfig | None = None,
+        data_preprocessor: PartConfig | None = None,
+        init_cfg: PartConfig | None = None,
+    ) -> None:
+        super().__init__(
+            tracker,
+            train_cfg,
+            test_cfg,
+            backbone=backbone,
+            neck=neck,
+            precision=precision,
+            data_preprocessor=data_preprocessor,
+            init_cfg=init_cfg,
+        )
+        self.decoder = build_part(decoder, type="TrackDecoder")
+        embed_dims = self.decoder.embed_dims
+        num_levels = neck.get("num_outs") or len(neck["in_channels"])
+        if self.decoder.num_levels > num_levels:
+            raise InputError(
+                f"the decoder's attention has num_levels={self.decoder.num_levels}, and the neck "
+                f"gives {num_levels} levels"
+            )
+        self.tracking_queries = build_part(
+            tracking_queries, type="QueryNetwork", embed_dims=embed_dims
+        )
+        self.displacement_head = build_part(
+            displacement_head, type="DisplacementHead", embed_dims=embed_dims
+        )
+        defaults = dict(embed_dims=embed_dims, num_levels=num_levels, doubles_size=False)
+        self.fusion = build_part(fusion, type="DeformableFusion", **defaults)
+        self.bbox_head = build_part(
+            bbox_head, type="CentreHead", in_channels=self.fusion.out_channels
+        )
+        init_transformer_weights(self.tracking_queries, self.decoder)
+
+    def loss(self, inputs: Tensor, data_samples: list[TrackDataSample]) -> dict[str, Tensor]:
+        """The head's losses for pairs of frames [B, 2, 3, H, W], the current frame first."""
+        frames, previous_frames = self._frames_of(data_samples)
+        with self.autocast(inputs):
+            levels = self.extract_feat(inputs[:, CURRENT])
+            features = self.fusion(levels)
+            # This comes second, or autocast might cache copies of weights that take no gradient.
+            previous_level = self._finest_level(inputs[:, PREVIOUS])
+
+            size = self._map_size(inputs, features)
+            targets = on_device_of(inputs, self._detection_targets(frames, size))
+            max_objects = self.train_cfg["max_objects"]
+            noise = QueryNoise(**self.train_cfg["noise"])
+            queries = on_device_of(
+                inputs, forward_targets(frames, previous_frames, size, max_objects, noise)
+            )
+            memory = self._memory(levels, padding_mask(inputs[:, CURRENT], frames))
+            displacement = self._displace(
+                queries.previous_centres, size, previous_level, memory, queries.padding
+            )
+            losses = self.bbox_head.loss([features], targets)
+            return losses | self.bbox_head.displacement_loss(
+                [displacement], queries.displacement, queries.is_supervised
+            )
+
+    def _forward(
+        self,
+        inputs: Tensor,
+        data_samples: list[TrackDataSample] | None = None,
+        previous_centres: Tensor | None = None,
+        padding: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        """For pairs of frames [B, 2, 3, H, W]: the head's whole maps, the fused `features`
+        [B, D, h, w], and the `displacement` [B, Q, 2] of each of the `previous_centres` [B, Q, 2].
+
+        Both are in cells, and by default there are none. `padding` [B, H, W] is the current
+        frames', and by default comes from the samples.
+        """
+        images = inputs[:, CURRENT]
+        if padding is None:
+            padding = padding_mask(images, [pair[CURRENT] for pair in data_samples or ()])
+        if previous_centres is None:
+            previous_centres = images.new_zeros(len(images), 0, 2)
+        with self.autocast(inputs):
+            levels = self.extract_feat(images)
+            features = self.fusion(levels)
+            size = features.shape[2], features.shape[3]
+            previous_level = self._finest_level(inputs[:, PREVIOUS])
+            memory = self._memory(levels, padding)
+            displacement = self._displace(previous_centres, size, previous_level, memory)
+            return {**self.bbox_head(features), "displacement": displacement, "features": features}
+
+    @torch.no_grad()
+    def _finest_level(self, images: Tensor) -> Tensor:
+        """All that is needed of a previous frame, without the later stages where that can be."""
+        if isinstance(self.neck, ChannelMapper) and hasattr(self.backbone, "finest_map"):
+            return self.neck.convs[0](self.backbone.finest_map(images))
+        return self.extract_feat(images)[0]
+
+    def _memory(self, levels: Sequence[Tensor], padding: Tensor | None) -> MaskedTokens:
+        """What the decoder reads. Its loss doesn't train the backbone or the neck."""
+        attended = [level.detach() for level in levels[: self.decoder.num_levels]]
+        return MaskedTokens.from_maps(attended, padding)
+
+    def _displace(
+        self,
+        centres: Tensor,
+        size: Size,
+        previous_level: Tensor,
+        memory: MaskedTokens,
+        query_padding: Tensor | None = None,
+    ) -> Tensor:
+        """How far the objects at `centres` [B, Q, 2] have moved, in cells of a map of `size`."""
+        sides = widths_and_heights([size], centres)
+        points = centres.clamp(min=0).minimum(sides - 1) / sides
+        previous_features = sample_map(previous_level, points)
+        queries = self.tracking_queries(previous_features)
+        decoded = self.decoder(queries, points, memory, query_padding)
+        return self.displacement_head(decoded, previous_features, (centres / sides).clamp(0, 1))
+
+    def _predict_frame(
+        self, image: Tensor, frame: DetDataSample, previous: PreviousFrame | None
+    ) -> Tensor:
+        """Also sets `frame.track_displacements`, a row for each of the previous frame's tracks:
+        its `instances_id`, `previous_centres` and `displacements`, in the frame's own pixels.
+        """
+        levels = self.extract_feat(image)
+        features = self.fusion(levels)
+        size = self._map_size(image, features)
+        logits, detections, _ = self._find_objects(features)
+        points = centres_of(detections.bboxes) / (STRIDE * widths_and_heights([size], logits))
+        detections.embeddings = sample_map(features, points.clamp(0, 1)[None])[0].float()
+
+        if previous is None:
+            previous = PreviousFrame(None, torch.zeros(0, 4), torch.zeros(0, dtype=torch.long))
+        placement = Placement.of(frame)
+        centres = moved_centres = centres_of(placement.to_input(previous.track_corners))
+        if len(centres):
+            last_pixel = torch.tensor(image.shape[:1:-1]) - 1
+            cells = upload(centres.clamp(min=0).minimum(last_pixel)[None] / STRIDE, logits)
+            memory = self._memory(levels, padding_mask(image, [frame]))
+            displacement = self._displace(cells, size, previous.memory, memory)
+            moved_centres = (STRIDE * (cells + displacement))[0].cpu()
+            if not moved_centres.isfinite().all():
+                raise not_finite([frame])
+
+        self._set_detections(frame, logits, detections)
+        frame.track_displacements = InstanceData(
+            instances_id=previous.track_ids,
+            previous_centres=centres_of(previous.track_corners),
+            displacements=(moved_centres - centres) / placement.scale[:2],
+        )
+        return levels[0]
