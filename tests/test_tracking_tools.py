@@ -19,8 +19,7 @@ from dab_mm.cli import main
 from dab_mm.config_files import CONFIG_DIR, read_config
 from dab_mm.data.images import images_in
 from dab_mm.data.mot_file import corners, in_frame, read_rows
-from dab_mm.tracking import TransCenterTracker
-from dab_mm.tracking import BaseTransCenter
+from dab_mm.tracking import BaseTransCenter, TransCenterTracker
 from dab_mm.training.data_folder import use_data_folder
 
 EAGER = [f"model.tracker.{name}_thr=0" for name in ("score", "birth")]

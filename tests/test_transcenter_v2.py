@@ -232,6 +232,7 @@ def augmented(frames, *steps):
         results.append(
             dict(
                 img=image,
+                img_id=0,
                 simulated=simulated,
                 gt_bboxes=HorizontalBoxes(torch.tensor(boxes).float()),
                 gt_bboxes_labels=np.array([(0, id) for id in range(len(boxes))]),

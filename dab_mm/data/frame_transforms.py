@@ -158,7 +158,7 @@ class RandomWarp(BaseTransform):
         """A matrix [2, 3], and its rotation in degrees."""
         angle = np.random.uniform(-self.rotation, self.rotation)
         zoom = np.random.uniform(*self.zooms)
-        matrix = cv2.getRotationMatrix2D((width / 2, height / 2), angle, zoom)
+        matrix: np.ndarray = cv2.getRotationMatrix2D((width / 2, height / 2), angle, zoom)
         matrix[:, 2] += np.random.uniform(-self.shift, self.shift, 2) * (height, width)
         shear_x, shear_y = np.tan(np.radians(np.random.uniform(-self.shear, self.shear, 2)))
         return np.array([[1, shear_x], [shear_y, 1]]) @ matrix, angle

@@ -106,7 +106,8 @@ class CentreHead(nn.Module):
             self.box.shared = branch(2 * len(self.box_fields))
         else:
             self.box.update({name: branch(2) for name in self.box_fields})
-        weights = [rows for each in self.box.values() for rows in each.output.weight.data.split(2)]
+        outputs = [each.get_parameter("output.weight").data for each in self.box.values()]
+        weights = [rows for output in outputs for rows in output.split(2)]
         for name, rows in zip(self.box_fields, weights, strict=True):
             if name in NON_NEGATIVE:  # otherwise its ReLU may be dead from the start
                 rows.abs_()
