@@ -87,6 +87,7 @@ def test_text_as_people_save_it(text, tmp_path):
         ("1,1,0.2,0.3,0.1,0.5\n", "shares of the picture"),
         ("1;1;2,5;3;4;5\n2;1;1.210;3;4;5\n", "a point in line 2 and a comma in line 1"),
         (CLEAN + CLEAN, "id 0 in frame 1"),
+        (CLEAN + "2,-1,2,3,4,5,1,1,1\n" * 2, "id -1 is in no track"),
         (CLEAN + "9,1,2,3,4,5,1,1,1\n", "no image for frame 9"),
         (CLEAN + "2000000000,1,2,3,4,5,1,1,1\n", "frames run from 0 to 100,000,000"),
         pytest.param(CLEAN * 5001, "over 10,000 boxes in frame 1", id="crowded"),
@@ -95,6 +96,15 @@ def test_text_as_people_save_it(text, tmp_path):
 def test_faulty_ground_truth_is_named(text, cause, tmp_path):
     with pytest.raises(InputError, match=f"(?s)clip.*{cause}"):
         read_sequence(write_sequence(tmp_path / "clip", text))
+
+
+def test_class_names_in_other_encodings(tmp_path):
+    labels = write_sequence(tmp_path, CLEAN) / "gt/labels.txt"
+    labels.write_text("vélo \r\n\r\nbus", "utf-16")
+    assert read_sequence(tmp_path).info.class_names == {1: "vélo", 3: "bus"}
+    labels.write_text("vélo", "cp1252")
+    with pytest.raises(InputError, match=r"labels\.txt: not UTF-8"):
+        read_sequence(tmp_path)
 
 
 number = st.integers(-(10**7), 10**7).map(lambda n: n / 1000)

@@ -10,6 +10,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dab_mm.data.labels.files import read_lines
 from dab_mm.data.limits import MAX_BOXES_PER_FRAME, MAX_FRAME_NUMBER
 from dab_mm.data.reading import shared_parse
 from dab_mm.errors import InputError, some_of
@@ -117,12 +118,8 @@ def _are_categories(column: np.ndarray, zero_is_a_class: bool) -> bool:
 
 @shared_parse
 def _read_table(path: Path) -> np.ndarray:
-    try:
-        text = path.read_text("utf-8-sig")
-    except ValueError as error:
-        raise InputError(f"{path}: not UTF-8 text: {error}") from error
     lines = []
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in read_lines(path).items():
         values, mark, comment = line.partition("#")
         if _FAILED_CELL.match(mark + comment.rstrip()):
             raise InputError(f"{path}: line {number} holds a spreadsheet's error: {line.strip()}")
@@ -156,8 +153,10 @@ def _read_table(path: Path) -> np.ndarray:
 
 def require_unique_ids(rows: np.ndarray, source: object) -> None:
     keys, counts = np.unique(rows[["frame", "category", "id"]], return_counts=True)
-    if repeats := [f"id {id} in frame {frame}" for frame, _, id in keys[counts > 1]]:
-        raise InputError(f"{source}: an object has two boxes in a frame: {some_of(repeats)}")
+    repeated = keys[counts > 1]
+    if repeats := some_of(f"id {id} in frame {frame}" for frame, _, id in repeated):
+        hint = ". A box with id -1 is in no track" if -1 in repeated["id"] else ""
+        raise InputError(f"{source}: an object has two boxes in a frame: {repeats}{hint}")
 
 
 def write_results(path: Path, rows: np.ndarray) -> None:

@@ -21,6 +21,7 @@ from dab_mm.data.labelled_videos import (
     videos_for,
     videos_in,
 )
+from dab_mm.data.labels.files import read_lines
 from dab_mm.data.mot_file import PERSON, read_rows, read_rows_and_classes, require_unique_ids
 from dab_mm.data.reading import log_once
 from dab_mm.data.video import is_video, rate_and_length
@@ -143,8 +144,7 @@ def read_truth(path: Path, name: str) -> tuple[ClipInfo, np.ndarray | None]:
     if distractors := benchmark_distractors(name):
         names = {PERSON: "person"}
     elif labels.exists():  # as CVAT writes it
-        lines = labels.read_text("utf-8-sig").splitlines()
-        names = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()}
+        names = read_lines(labels)
         if not has_classes and len(names) > 1 and used:
             names, classes = {PERSON: class_name(PERSON)}, Classes.ABSENT
         if unnamed := set(used) - names.keys():
