@@ -20,6 +20,7 @@ from test_video import numbered_frame, write_video
 
 import dab_mm
 from dab_mm import InputError
+from dab_mm.cli import main
 from dab_mm.config_files import read_config
 from dab_mm.data import frame_cache
 from dab_mm.data.footage import open_footage
@@ -291,12 +292,14 @@ def test_eval_never_gives_one_result_to_two_videos_of_a_name(tmp_path):
 
 def test_training_resuming_and_testing(tmp_path, cache):
     video = write(tmp_path / "data", "clip.mp4", "gt/gt.txt", "gt/labels.txt") / "clip.mp4"
-    run("train", "transcenter_demo", "--short-side=64", data=video, work_dir=tmp_path)
+    flags = [f"--data={video}", f"--work-dir={tmp_path}", "--short-side=64", "--cfg-options"]
+    main(["train", "transcenter_demo", *flags, "train_cfg.max_iters=1"])
     shutil.rmtree(cache / "dab_mm")
-    run("train", "transcenter_demo", "--short-side=64", "--resume", data=video, work_dir=tmp_path)
+    main(["train", "transcenter_demo", "--resume", *flags, "train_cfg.max_iters=2"])
     model = tmp_path / "model.pth"
     log = run("test", "transcenter_demo", model, "--show-dir=drawn", data=video, work_dir=tmp_path)
-    assert "HOTA" in log and dab_mm.Tracker(model).classes == ("car", "boat")
+    assert "max_iters was 1, and is now 2" in log
+    assert dab_mm.Tracker(model).classes == ("car", "boat")
     assert len(list(tmp_path.glob("*/drawn/clip/*.jpg"))) == 6
     assert dab_mm.evaluate(video, tmp_path / "results")["sequences"].keys() == {"clip"}
 
