@@ -23,8 +23,8 @@ from dab_mm import InputError
 from dab_mm.cli import main
 from dab_mm.config_files import read_config
 from dab_mm.data import frame_cache
-from dab_mm.data.footage import open_footage
 from dab_mm.data.images import read_image
+from dab_mm.data.media import open_media
 from dab_mm.data.mot_sequences import read_sequences
 from dab_mm.outputs import Outputs
 from dab_mm.training.data_folder import use_data_folder
@@ -95,7 +95,7 @@ def test_a_video_gives_the_samples_that_its_frames_give_as_files(settings, tmp_p
         write(tmp_path / name, "gt/gt.txt", "gt/labels.txt", labelled=[2, 3, 7, 8])
     write(tmp_path, "video/clip.mp4", length=10)
     (tmp_path / "files/img1").mkdir()
-    for number, pixels in open_footage(str(tmp_path / "video/clip.mp4")).frames:
+    for number, pixels in open_media(tmp_path / "video/clip.mp4").frames:
         cv2.imwrite(str(tmp_path / f"files/img1/{number:06}.jpg"), pixels)
 
     def samples(name):
