@@ -63,7 +63,7 @@ def small_config(name):
     set_short_side(cfg, 64)
     if "tracker" in cfg.model:
         cfg.model.test_cfg.update(score_thr=0, max_per_img=5)
-        cfg.model.tracker.update(score_thr=0, birth_thr=0)
+        cfg.model.tracker.update(score_thr=0, birth_thr=0, confirm_frames=1)
         return cfg
     if "backbones" in cfg.model.backbone:
         return _with_small_frozen_backbones(cfg)

@@ -87,7 +87,7 @@ def test_command_and_api_agree(checkpoints, name, moving_shapes, tmp_path):
 def test_eval_agrees_with_trackeval_twice_and_needs_no_frames(tmp_path, capsys):
     truth = "".join(f"{t},3,{11 + t},5,20,30,1,1,1\n" for t in range(1, 8)) + "1,4,50,5,9,9,0,7,1"
     sequence = write_sequence(tmp_path / "data/MOT17-02-SDP", truth, frames=0)
-    (tmp_path / "det.txt").write_text(GAPPY + "1,-1,50,5,9,9,0.9\n4,-1,90,5,9,9,0.9")
+    (tmp_path / "det.txt").write_text(GAPPY + "1,-1,50,5,9,9,0.9\n1,-1,90,5,9,9,0.9")
     out = tmp_path / "trackers/ours"
     for truth, results in (
         (tmp_path / "data", out),

@@ -11,12 +11,13 @@ from mmengine.structures import InstanceData
 from torchvision.ops import box_iou
 
 from dab_mm import InputError
+from dab_mm.association import motion
+from dab_mm.association.boxes import iou, xyxy_to_cxcywh
 from dab_mm.config_files import read_config
 from dab_mm.data import mot_file, mot_sequences
 from dab_mm.evaluation.mot_scores import TrackedClip, score_clips
 from dab_mm.registry import MODELS
-from dab_mm.tracking import TransCenterTracker, motion
-from dab_mm.tracking.association import iou, xyxy_to_cxcywh
+from dab_mm.tracking import TransCenterTracker
 
 
 def frame(lefts, scores=0.9, labels=0, height=80.0, meta=None, **fields):
@@ -35,11 +36,15 @@ def ids(tracker, *frames):
     return [tracker.track(sample).instances_id.tolist() for sample in frames]
 
 
+def eager_tracker(**settings):
+    return TransCenterTracker(confirm_frames=1, **settings)
+
+
 def paper_tracker(**changes):
     return MODELS.build({**read_config("transcenter_r50_mot17").model.tracker, **changes})
 
 
-@pytest.mark.parametrize("build", [TransCenterTracker, paper_tracker])
+@pytest.mark.parametrize("build", [eager_tracker, paper_tracker])
 @pytest.mark.parametrize("absence, expected", [(60, 1), (61, 2)])
 def test_a_lost_track_is_kept_for_60_frames(build, absence, expected):
     found = ids(build(), frame([0]), *[frame([])] * absence, frame([5]))
@@ -62,24 +67,24 @@ def test_low_scores_continue_a_track_but_start_none(on):
 @pytest.mark.parametrize("on", [False, True])
 def test_motion_carries_a_lost_track(on):
     walk = [frame([5 * t] if t not in range(20, 40) else []) for t in range(41)]
-    assert ids(TransCenterTracker(with_motion=on), *walk)[-1] == [1 if on else 2]
+    assert ids(eager_tracker(with_motion=on), *walk)[-1] == [1 if on else 2]
 
 
 def test_a_lost_track_follows_the_camera():
     still = [frame([0, 200, 400, 600])] * 20
     panning = [frame([x + shift for x in (200, 400, 600)]) for shift in (12, 24, 36)]
     frames = *still, *panning, frame([0, 36, 236, 436, 636])
-    assert ids(TransCenterTracker(), *frames)[-1] == [5, 1, 2, 3, 4]
+    assert ids(eager_tracker(), *frames)[-1] == [5, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("on", [False, True])
 def test_appearance_settles_a_close_call(on):
     red, blue = [1.0, 0.0], [0.0, 1.0]
-    frames = frame([0, 12], embeddings=[red, blue]), frame([4, 8], embeddings=[blue, red])
+    frames = frame([0, 16], embeddings=[red, blue]), frame([4, 12], embeddings=[blue, red])
     assert ids(TransCenterTracker(with_appearance=on), *frames)[1] == ([2, 1] if on else [1, 2])
 
 
-@pytest.mark.parametrize("build", [TransCenterTracker, paper_tracker])
+@pytest.mark.parametrize("build", [eager_tracker, paper_tracker])
 @pytest.mark.parametrize("on", [False, True])
 def test_displacement_follows_a_jump(build, on):
     frames = frame([0], displacements=[[0.0, 0]]), frame([100], displacements=[[-100.0, 0]])
@@ -95,12 +100,62 @@ def test_public_mode_starts_tracks_only_at_public_boxes_and_continues_them_anywh
         tracker.track(frame([0]))
 
 
-def test_an_id_never_changes_class():
-    assert ids(TransCenterTracker(), frame([0]), frame([0], labels=1), frame([0])) == [
-        [1],
-        [2],
-        [1],
-    ]
+def test_flickers_start_no_track_and_take_no_id():
+    frames = [frame(lefts) for lefts in ([0], [0, 200], [0], [0, 200], [0, 200], [0])]
+    assert ids(TransCenterTracker(), *frames, *[frame([0, 400])] * 3) == [[1]] * 8 + [[1, 2]]
+
+
+@pytest.mark.parametrize("frame_rate, first_reported", [(1, 0), (3, 1), (7, 2), (60, 2)])
+def test_a_slow_clip_confirms_in_fewer_frames(frame_rate, first_reported):
+    empty, seen = (frame(lefts, meta=dict(frame_rate=frame_rate)) for lefts in ([], [0]))
+    assert ids(TransCenterTracker(), empty, *[seen] * 3)[1:].index([1]) == first_reported
+
+
+@pytest.mark.parametrize("offset, labels", [(0, [0, 0]), (3, [0, 0]), (10, [0, 0]), (3, [0, 1])])
+@pytest.mark.parametrize("blank_frames", [0, 1])
+def test_an_object_that_is_boxed_twice_has_one_track(offset, labels, blank_frames):
+    scores = [[0.9, 0.8], [0.8, 0.9], [0.9, 0.9]] * 3
+    walk = [frame([2 * t, 2 * t + offset], scores[t], labels) for t in range(9)]
+    found = ids(TransCenterTracker(), *[frame([])] * blank_frames, *walk)
+    assert found[3:] == [[1]] * (6 + blank_frames)
+
+
+@pytest.mark.parametrize("run", [1, 5])
+@pytest.mark.parametrize("blank_frames", [0, 1])
+def test_a_car_that_is_a_truck_in_turn_keeps_its_id_and_class(run, blank_frames):
+    tracker = TransCenterTracker()
+    ids(tracker, *[frame([])] * blank_frames)
+    found = [tracker.track(frame([5 * t], labels=t // run % 2)) for t in range(40)]
+    assert {(each.instances_id.item(), each.labels.item()) for each in found[2:]} == {(1, 0)}
+
+
+def test_a_wrong_first_class_is_corrected():
+    tracker = TransCenterTracker()
+    found = [tracker.track(frame([0], labels=int(t > 2))) for t in range(60)]
+    assert [each.labels.item() for each in found] == [0] * 36 + [1] * 24
+    assert {each.instances_id.item() for each in found} == {1}
+
+
+def test_a_rider_and_a_bicycle_stay_two_when_either_is_missed():
+    tracker, pairs = TransCenterTracker(), set()
+    for t in range(30):
+        labels = [[0, 1], [0], [1], [1, 0], [1], [0]][t % 6]
+        tracks = tracker.track(frame([3 * t + 8 * label for label in labels], labels=labels))
+        assert tracks.labels.tolist() == labels
+        pairs |= set(zip(tracks.instances_id.tolist(), labels, strict=True))
+    assert pairs == {(1, 0), (2, 1)}
+
+
+def test_objects_of_two_classes_cross_without_a_loss():
+    crossing = [frame([4 * t, 120 - 4 * t], labels=[0, 1]) for t in range(30)]
+    assert ids(TransCenterTracker(), *crossing) == [[1, 2]] * 30
+
+
+@pytest.mark.parametrize("absence, height", [(0, 50.0), (30, 80.0)])
+def test_another_object_in_a_tracks_place_gets_its_own_id(absence, height):
+    others = [frame([0], labels=1, height=height)] * 3
+    found = ids(TransCenterTracker(), frame([0]), *[frame([])] * absence, *others)
+    assert found[-3:] == [[], [], [2]]
 
 
 @pytest.mark.parametrize("height", [0.0, -3.0, float("nan"), float("inf")])

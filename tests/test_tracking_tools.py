@@ -23,6 +23,7 @@ from dab_mm.tracking import BaseTransCenter, TransCenterTracker
 from dab_mm.training.data_folder import use_data_folder
 
 EAGER = [f"model.tracker.{name}_thr=0" for name in ("score", "birth")]
+EAGER += ["model.tracker.confirm_frames=1", "model.tracker.duplicate_iou=1"]
 EAGER += ["model.test_cfg.score_thr=0", "model.test_cfg.max_per_img=5"]
 
 
@@ -118,7 +119,7 @@ def test_dab_detr_in_bytetrack_sees_what_it_sees_alone(moving_shapes, tmp_path):
     cfg.model.detector = alone.model
     cfg.dump(tmp_path / "bytetrack.py")
     arguments = tmp_path / "bytetrack.py", tmp_path / "detector.pth", "--short-side=64"
-    run("test", *arguments, data=moving_shapes, work_dir=tmp_path / "work", options=EAGER[:2])
+    run("test", *arguments, data=moving_shapes, work_dir=tmp_path / "work", options=EAGER[:4])
 
     detector = dab_mm.load_model(tmp_path / "detector.pth")
     expected = inference_detector(detector, str(moving_shapes / "val/c/img1/000001.png"))

@@ -107,7 +107,7 @@ def test_trunk_takes_deformable_detrs_weights_and_equals_it():
 @pytest.mark.parametrize("peaks", [3, 300])
 def test_cached_sparse_inference_equals_the_dense_form_at_the_peaks(with_offsets, peaks):
     settings = {"test_cfg.score_thr": 0, "test_cfg.max_per_img": peaks}
-    settings |= {"tracker.score_thr": 0, "tracker.birth_thr": 0}
+    settings |= {"tracker.score_thr": 0, "tracker.birth_thr": 0, "tracker.confirm_frames": 1}
     model = small_model(**settings, **{"bbox_head.with_offsets": with_offsets}).eval()
     images, origin = torch.randn(3, 3, *SIZE), torch.tensor([0, 8])
     meta = dict(content_box=(0, 8, 96, 64), scale_factor=(0.5, 0.25))

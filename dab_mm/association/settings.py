@@ -25,18 +25,36 @@ class TrackerSettings:
     match_thr: float = _setting(0.2, "the overlap that continues an active track")
     wake_thr: float = _setting(0.2, "the overlap that recovers a lost track")
     sleep_frames: int = _setting(60, "keep a lost track for so many frames", minimum=0)
+    confirm_frames: int = _setting(3, "report a new track from this frame of it on", minimum=1)
+    duplicate_iou: float = _setting(0.7, "boxes that overlap by more than this show one object")
     with_low_scores: bool = _setting(True, "continue active tracks with low scores too")
     with_motion: bool = _setting(True, "expect tracks to keep moving, and to follow the camera")
     with_appearance: bool = _setting(True, "prefer the track whose features are like the box's")
     with_displacement: bool = _setting(True, "use the displacements that TransCenter predicts")
     plain_iou: bool = _setting(False, "measure overlap as plain IoU")
     public: bool = _setting(False, "start and recover tracks only at public detections")
+    association: str = _setting(
+        "default",
+        "ours, or that of TransCenter v2's authors for either benchmark",
+        choices=("default", "v2_mot17", "v2_mot20"),
+    )
 
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
             if expected := _unmet_requirement(setting, value):
                 raise InputError(f"the tracker's {setting.name} must be {expected}, not {value!r}")
+
+    @property
+    def lowest_score(self) -> float:
+        """A detection of a lower score is of no use."""
+        return min(self.score_thr, self.low_score_thr) if self.with_low_scores else self.score_thr
+
+    @property
+    def is_authors(self) -> bool:
+        """v1's association is plain IoU without motion or appearance, as its configs say it."""
+        is_v1 = self.plain_iou and not (self.with_motion or self.with_appearance)
+        return is_v1 or self.association != "default"
 
     @classmethod
     def for_detector(cls, score_thr: float | None) -> "TrackerSettings":
