@@ -32,7 +32,7 @@ class Predictor:
         self.model = load_model(checkpoint, config, device, precision)
         self.classes: tuple[str, ...] = self.model.dataset_meta["classes"]
         self.is_tracker = hasattr(self.model, "tracker")
-        self.wanted_labels = _labels_of(classes, self.classes, checkpoint)
+        self.wanted_labels = labels_of(classes, self.classes, checkpoint)
         pipeline = datasets_of(self.model.cfg, "test")[0].pipeline
         with DefaultScope.overwrite_default_scope("mmdet"):
             self._pipeline = Compose(with_our_loader(pipeline))
@@ -68,7 +68,7 @@ class Predictor:
         return pred[torch.isin(pred.labels, pred.labels.new_tensor(self.wanted_labels))]
 
 
-def _labels_of(names: Iterable[str] | None, classes: Sequence[str], source: object) -> list[int]:
+def labels_of(names: Iterable[str] | None, classes: Sequence[str], source: object) -> list[int]:
     labels = {common_name(name): label for label, name in enumerate(classes)}
     if names is None:
         return list(range(len(classes)))
