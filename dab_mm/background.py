@@ -1,6 +1,6 @@
 """Reading and writing beside the model, one step ahead of it or behind it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -10,7 +10,7 @@ from dab_mm.compat.openmp import work_alone
 Item = TypeVar("Item")
 
 
-def prefetch(items: Iterator[Item]) -> Iterator[Item]:
+def prefetch(items: Iterator[Item]) -> Generator[Item, None, None]:
     """`items`, each made on another thread while the one before it is in use."""
     with ThreadPoolExecutor(1, initializer=work_alone) as reader:
         upcoming = reader.submit(next, items, None)

@@ -153,9 +153,10 @@ def test_each_footage_keeps_its_own_results(tmp_path, capsys):
     for footage in (first, second, second):
         run("track", boxes, footage, "--out", out)
     assert "The name video_2 is used" in capsys.readouterr().out
-    assert names_in(out) == ["video.mp4", "video.txt", "video_2.mp4", "video_2.txt"]
+    others = ["video_2.csv", "video_2.mp4", "video_2.txt"]
+    assert names_in(out) == ["video.csv", "video.mp4", "video.txt", *others]
     run("track", ready_detections(tmp_path / "other.txt", 1), first, "--out", out, "--no-video")
-    assert names_in(out) == ["video.txt", "video_2.mp4", "video_2.txt"]
+    assert names_in(out) == ["video.csv", "video.txt", *others]
     assert [len(read_rows(out / name)) for name in ("video.txt", "video_2.txt")] == [1, 3]
     run("track", out / "video.txt", first, "--out", out, "--no-video", "--score-thr", 1)
     assert [len(read_rows(out / name)) for name in ("video.txt", "video_3.txt")] == [1, 0]
@@ -266,6 +267,7 @@ def test_drawings_give_way_to_results_on_a_full_disk(tmp_path):
 OUR_NAMES = [
     *("detections.json", "pictures", "pictures/1.png", "pictures_2/1.png", "pictures/walk/1.png"),
     *("walk.txt", "walk.mp4", "walk.classes.json", "walk_2.txt", "walk_2.mp4", "x.pth", "x.onnx"),
+    "walk.csv",
 ]
 KINDS = ["file", "folder", "link", "link to a folder", "broken link", "hard link"]
 

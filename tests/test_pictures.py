@@ -184,7 +184,7 @@ def test_a_folder_gives_its_good_frames_and_accounts_for_the_rest(tmp_path):
     (tmp_path / "notes.txt").write_text("sunny")
     footage, seen = open_footage(str(tmp_path)), []
     with pytest.raises(InputError, match=r"2\.png"):
-        seen.extend((number, frame.max()) for number, frame in footage.frames)
+        seen.extend((frame.number, frame.pixels.max()) for frame in footage.frames)
     assert seen == [(1, 1), (3, 3), (4, 4), (5, 5)] and footage.skipped == 1
 
 

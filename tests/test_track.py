@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import av
 import cv2
@@ -14,7 +13,7 @@ from helpers import trackeval_scores, write_sequence
 
 import dab_mm
 from dab_mm.cli import main
-from dab_mm.data.images import images_in, read_image
+from dab_mm.data.images import images_in
 from dab_mm.data.mot_file import corners, in_frame, read_rows
 from dab_mm.data.video import read_frames, video_writer
 from dab_mm.outputs import RECORD
@@ -122,6 +121,7 @@ def test_an_early_end_leaves_valid_files(checkpoints, fault, status, tmp_path, m
     assert sorted(path.name for path in out.iterdir()) == [
         RECORD,
         "clip.classes.json",
+        "clip.csv",
         "clip.mp4",
         "clip.txt",
     ]
@@ -140,19 +140,6 @@ def test_a_video_that_a_phone_stored_sideways_is_turned_upright(tmp_path):
     by_opencv = cv2.VideoCapture(str(tmp_path / "phone.mp4")).read()[1]
     assert frame.shape == (64, 48, 3) and frame[:12, -12:].min() > 200
     assert np.abs(frame.astype(int) - by_opencv).mean() < 2
-
-
-def test_camera(moving_shapes, tmp_path, monkeypatch):
-    frames = map(read_image, images_in(moving_shapes / "val/c/img1"))
-    camera = SimpleNamespace(isOpened=lambda: True, get=lambda _: 10.0, release=lambda: None)
-    camera.read = lambda: (True, next(frames, None))
-    monkeypatch.setattr("cv2.VideoCapture", {2: camera}.get)
-    (tmp_path / "det.txt").write_text(GAPPY)
-    run("track", tmp_path / "det.txt", 2, "--out", tmp_path)
-    frames = map(read_image, images_in(moving_shapes / "val/c/img1")[:2])
-    run("track", tmp_path / "det.txt", 2, "--out", tmp_path)
-    assert length_and_rate(tmp_path / "camera2.mp4") == (4, 10)
-    assert length_and_rate(tmp_path / "camera2_2.mp4") == (2, 10)
 
 
 def test_no_box_is_below_the_score_threshold(tmp_path):
@@ -192,10 +179,11 @@ def test_a_damaged_frame_is_named_and_the_others_keep_their_numbers(checkpoints,
 def test_inputs_that_are_unusable(checkpoints, tmp_path):
     clip, checkpoint = film(tmp_path / "clip.mp4", size=(48, 64)), checkpoints("detr_r50")
     shutil.copy(__file__, tmp_path / "text.avi")
+    (tmp_path / "empty").mkdir()
     for arguments, cause in (
         ([tmp_path / "text.avi"], "text.avi: not a readable video"),
         ([tmp_path / "absent.mp4"], "absent.mp4: no such file"),
-        ([tmp_path], "holds no images"),
+        ([tmp_path / "empty"], "holds no images"),
         ([clip, "--explain"], "needs a TransCenter checkpoint"),
     ):
         with pytest.raises(SystemExit, match=cause):

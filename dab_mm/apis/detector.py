@@ -15,6 +15,7 @@ from dab_mm.apis.predictor import Predictor
 from dab_mm.apis.results import PICTURE_SCORE_THR, Detections
 from dab_mm.background import prefetch
 from dab_mm.data.footage import open_footage
+from dab_mm.data.frames import Footage
 from dab_mm.data.images import ImageSource, as_bgr
 from dab_mm.errors import InputError, require_score_threshold
 from dab_mm.visualization.explanations import explain_detection
@@ -115,7 +116,19 @@ def _frames_of(source: str) -> Iterator[np.ndarray]:
     if footage.skipped:
         message = f"{source}: files skipped as hidden, or not pictures: {footage.skipped}"
         print_log(message, "current", WARNING)
-    return (frame for _, frame in footage.frames)
+    return _pixels_of(footage)
+
+
+def _pixels_of(footage: Footage) -> Iterator[np.ndarray]:
+    num_dropped = 0
+    try:
+        for count, frame in enumerate(footage.frames, 1):
+            num_dropped = frame.number - count
+            yield frame.pixels
+    finally:
+        if footage.is_live and num_dropped:
+            message = f"{footage.name}: frames dropped to keep up: {num_dropped}"
+            print_log(message, "current", WARNING)
 
 
 def _groups(items: Iterator, size: int) -> Iterator[list]:

@@ -38,7 +38,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
             "score a checkpoint with COCO or MOTChallenge metrics",
         ),
         ("detect", detect.add_arguments, "find objects in images, folders and videos"),
-        ("track", track.add_arguments, "follow objects through a video, frames or a camera"),
+        (
+            "track",
+            track.add_arguments,
+            "follow objects through videos, frames, streams or a camera",
+        ),
         ("eval", evaluate.add_arguments, "score result files against ground truth"),
         ("export", export.add_arguments, "write a checkpoint as ONNX"),
         ("convert", convert.add_arguments, "write a foreign checkpoint as one of ours"),

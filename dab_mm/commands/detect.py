@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from dab_mm.data.coco_writer import coco_writer
 from dab_mm.data.image_formats import format_by_name
 from dab_mm.data.images import picture_name
 from dab_mm.data.media import open_media
-from dab_mm.outputs import Outputs, numbered
+from dab_mm.outputs import Outputs, digest_of, numbered
 from dab_mm.visualization.hook import EXPLANATIONS
 
 PICTURES = "pictures"
@@ -32,6 +33,7 @@ class Item(NamedTuple):
     frame: int | None  # or page, from 1
     frame_rate: float | None
     is_moving: bool  # a frame of a video or an animation
+    digest: str  # of the file, by which ``dab-mm track`` knows it
 
     @property
     def name(self) -> str:
@@ -51,13 +53,15 @@ def detect(
 
     with outputs.drafting() as drafts, Drawings(outputs, drafts) as drawings, ExitStack() as files:
         file = files.enter_context(drawings.open_results(drafts / DETECTIONS_FILE))
-        coco = files.enter_context(coco_writer(file, classes))
+        best_score_thr = detector.model.best_score_thr
+        coco = files.enter_context(coco_writer(file, classes, best_score_thr=best_score_thr))
         album = _Album(outputs, drawings, inputs, detector.score_thr or None)
 
         def write(item: Item, found: Detections, explanation: np.ndarray | None) -> None:
             if not coco.images:  # only now is it certain that the earlier results are replaced
                 album.remove_earlier()
-            coco.add(item.name, found.image.shape, found.boxes, found.scores, found.labels)
+            columns = found.boxes, found.scores, found.labels
+            coco.add(item.name, found.image.shape, *columns, digest=item.digest, frame=item.frame)
             if pictures:
                 album.add_picture(item, found)
             if explanation is not None:
@@ -135,8 +139,9 @@ def _results(
 def _read(root: Path, file: Path) -> Iterator[tuple[Item, np.ndarray]]:
     media = open_media(root / file)
     is_moving = media.kind == "video" or media.frame_rate is not None
+    digest_once = cache(digest_of)  # after the first frame, so that the reader reports a bad file
     for number, frame in media.frames:
-        yield Item(file, number, media.frame_rate, is_moving), frame
+        yield Item(file, number, media.frame_rate, is_moving, digest_once(root / file)), frame
 
 
 class _Album:

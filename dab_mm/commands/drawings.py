@@ -23,7 +23,7 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 class _Video(NamedTuple):
     draft: Path
-    write: Callable[[np.ndarray], None]
+    write: Callable[[np.ndarray, float | None], None]
     closer: ExitStack
 
 
@@ -34,10 +34,10 @@ class Drawings:
     and the latest drawings are deleted.
     """
 
-    def __init__(self, outputs: Outputs, drafts: Path) -> None:
+    def __init__(self, outputs: Outputs, drafts: Path, is_live: bool = False) -> None:
         self.faults: list[InputError] = []
         self.written: list[str] = []
-        self._outputs = outputs
+        self._outputs, self._is_live = outputs, is_live
         self._drafts = (drafts / f"drawing{number}" for number in count())
         self._videos: dict[str, _Video] = {}
         self._failed: set[str] = set()
@@ -57,15 +57,17 @@ class Drawings:
             if name not in self._failed:
                 self.written.append(name)
 
-    def add_frame(self, name: str, frame_rate: float | None, draw: Draw) -> None:
+    def add_frame(
+        self, name: str, frame_rate: float | None, draw: Draw, seconds: float | None = None
+    ) -> None:
         if self._is_full or name in self._failed:
             return
         with self._attempt(name):
             if name not in self._videos:
                 draft, closer = next(self._drafts).with_suffix(".mp4"), ExitStack()
-                write = closer.enter_context(video_writer(draft, frame_rate))
+                write = closer.enter_context(video_writer(draft, frame_rate, self._is_live))
                 self._videos[name] = _Video(draft, write, closer)
-            self._videos[name].write(draw())
+            self._videos[name].write(draw(), seconds)
 
     def finish_videos(self, rename: Callable[[str], str] = str) -> None:
         for name in list(self._videos):
@@ -84,7 +86,7 @@ class Drawings:
                 write = super().write  # if it fails, it has written nothing
                 return with_room(lambda: write(data))
 
-        return io.TextIOWrapper(io.BufferedWriter(File(draft, "w")), "utf-8")
+        return io.TextIOWrapper(io.BufferedWriter(File(draft, "w")), "utf-8", newline="")
 
     def with_room(self, step: Callable[[], Result]) -> Result:
         """Repeat `step` for as long as it finds the disk full and a drawing can be deleted."""

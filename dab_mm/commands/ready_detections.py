@@ -1,44 +1,68 @@
-"""Tracking boxes that another detector has found."""
+"""Tracking boxes that a detector has already found."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 
+from dab_mm.apis.predictor import labels_of
 from dab_mm.apis.results import Tracks
 from dab_mm.data import mot_file, mot_sequences
-from dab_mm.data.footage import Footage
+from dab_mm.data.detection_files import CocoDetections, TextDetections
+from dab_mm.data.footage import open_footage
+from dab_mm.data.frames import Footage, Frame
+from dab_mm.errors import InputError
 from dab_mm.tracking import TransCenterTracker
+
+READERS = {".txt": TextDetections, ".json": CocoDetections}
 
 
 class ReadyDetections:
-    """In a `Tracker`'s place, tracks the boxes of a MOTChallenge file of detections."""
+    """Does the job of `ModelTracker` from a file. `settings` are those of `TrackerSettings`."""
 
-    def __init__(self, path: Path, score_thr: float | None, frame_rate: float | None) -> None:
-        self.rows, self.frame_rate = mot_file.read_rows(path), frame_rate
-        self._categories = np.unique(self.rows["category"])
-        self.classes = tuple(map(mot_sequences.class_name, self._categories.tolist()))
-        names_file = path.with_suffix(mot_file.CLASS_NAMES_ENDING)
-        self.class_names = mot_file.read_class_names(names_file) if names_file.is_file() else {}
-        self.reported_labels = list(range(len(self.classes)))
-        self._tracker = TransCenterTracker()
-        self._tracker.override(score_thr=score_thr)
+    def __init__(self, path: Path, classes: Iterable[str] | None, **settings: Any) -> None:
+        self._path, self._file = path, READERS[path.suffix.lower()](path)
+        self.classes, self.categories = self._file.classes, self._file.categories
+        self.class_names = self._file.class_names
+        self.reported_labels = labels_of(classes, self.classes, path)
+        self._tracker = TransCenterTracker.for_detector(self._file.best_score_thr)
+        self._tracker.override(**settings)
 
-    def track(self, number: int, image: np.ndarray) -> Tracks:
-        rows = mot_file.in_frame(self.rows, number)
-        sample = DetDataSample(metainfo=dict(frame_id=number, frame_rate=self.frame_rate))
-        sample.pred_instances = InstanceData(
+    def open(self, source: str) -> Footage:
+        folder = Path(source).absolute()
+        if isinstance(self._file, CocoDetections):
+            footage = open_footage(source)
+            self._file.require(footage)
+            return footage
+        if mot_sequences.is_sequence(folder) and not mot_sequences.has_frames(folder):
+            return self._file.blank_footage(folder)
+        return open_footage(source)
+
+    def follow(self, frames: Iterable[Frame], footage: Footage) -> Iterator[tuple[Frame, Tracks]]:
+        self._tracker.reset()
+        num_unseen = 0
+        for frame in frames:
+            if (rows := self._file.rows_of(frame)) is None:
+                num_unseen += 1
+                continue
+            sample = DetDataSample(metainfo=dict(frame_id=frame.number))
+            sample.set_metainfo(dict(frame_rate=footage.rate_at(frame)))
+            if not footage.is_blank:
+                sample.set_metainfo(dict(image=frame.pixels))
+            sample.pred_instances = self._wanted(rows)
+            sample.pred_track_instances = self._tracker.track(sample)
+            yield frame, Tracks.of(sample, self.classes, frame.pixels)
+        if num_unseen:
+            raise InputError(f"{num_unseen} of its frames are not in {self._path}: not tracked")
+
+    def _wanted(self, rows: np.ndarray) -> InstanceData:
+        rows = rows[np.isin(rows["category"], self.reported_labels)]
+        return InstanceData(
             bboxes=torch.from_numpy(mot_file.corners(rows)),
             scores=torch.from_numpy(rows["score"].copy()),
-            labels=torch.from_numpy(self._categories.searchsorted(rows["category"])),
+            labels=torch.from_numpy(rows["category"].copy()),
         )
-        sample.pred_track_instances = self._tracker.track(sample)
-        return Tracks.of(sample, self.classes, image)
-
-    def blank_footage(self, name: str) -> Footage:
-        """For a sequence that has no frames."""
-        numbers = np.unique(self.rows["frame"]).tolist()
-        frames = ((number, np.zeros((0, 0, 3), np.uint8)) for number in numbers)
-        return Footage(name, frames, self.frame_rate, len(numbers), is_blank=True)

@@ -1,182 +1,161 @@
-"""``dab-mm track``: from footage to a MOTChallenge file and a video."""
+"""``dab-mm track``: from footage to MOTChallenge files, tables and videos."""
 
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-import numpy as np
 from tqdm import tqdm
 
 from dab_mm.apis.results import Tracks
-from dab_mm.apis.tracker import Tracker
 from dab_mm.background import in_background, prefetch, uninterrupted
-from dab_mm.commands.drawings import Drawings
+from dab_mm.commands.inputs import find_footage
+from dab_mm.commands.model_tracker import ModelTracker
 from dab_mm.commands.outcome import Outcome, fault_of, renamed_line, skipped_line
-from dab_mm.commands.ready_detections import ReadyDetections
-from dab_mm.data import mot_file, mot_sequences
-from dab_mm.data.clip import common_name
-from dab_mm.data.footage import Footage, open_footage
+from dab_mm.commands.ready_detections import READERS, ReadyDetections
+from dab_mm.commands.track_files import EXPLAINED, VIDEO, TrackFiles
+from dab_mm.data.frames import Footage, Frame
+from dab_mm.data.urls import without_secrets
 from dab_mm.errors import InputError
 from dab_mm.outputs import Outputs
 from dab_mm.tracking import BaseTransCenter
-from dab_mm.visualization.tracks import TrackPainter
 
-# How each file's name ends.
-TEXT, CLASS_NAMES = ".txt", mot_file.CLASS_NAMES_ENDING
-VIDEO, EXPLAINED = ".mp4", "_explained.mp4"
+AnyTracker = ModelTracker | ReadyDetections
 
 
 def track(
-    source: str, out: Path, video: bool, explain: bool, frame_rate: float | None, **settings: Any
+    given: Sequence[str],
+    out: Path,
+    video: bool,
+    explain: bool,
+    frame_rate: float | None,
+    checkpoint: str,
+    **settings: Any,
 ) -> Outcome:
     """`settings` are `Tracker`'s. If the run is cut short, the frames so far are kept."""
-    # A camera never shows the same footage twice, so no run replaces an earlier recording.
-    origin = source if Path(source).exists() else uuid4().hex
-    outputs = Outputs(out, "dab-mm track", origin, keep=[source, settings["checkpoint"]])
-    outputs.claim()
-    tracker, footage = _open_tracker(source, frame_rate, **settings)
+    sources, skipped = find_footage(given)
+    Outputs(out).claim()
+    tracker = _open_tracker(checkpoint, len(sources), **settings)
     if explain and not isinstance(getattr(tracker, "model", None), BaseTransCenter):
         raise InputError("--explain needs a TransCenter checkpoint. See dab-mm detect --explain")
-    videos = [VIDEO] * (video and not footage.is_blank) + [EXPLAINED] * explain
-    categories = _categories(tracker.classes)
-    with_categories = set(categories[tracker.reported_labels]) != {mot_file.PERSON}
-    painter = TrackPainter(tracker.classes if with_categories else ())
-    faults: list[BaseException] = []
-    ids: set[int] = set()
-    num_frames = 0
+    videos = [VIDEO] * video + [EXPLAINED] * explain
 
-    with outputs.drafting() as drafts, Drawings(outputs, drafts) as drawings:
-        files = _Files(outputs, drafts, drawings, footage.name, videos)
-        if names := _class_names(tracker):
-            mot_file.write_class_names(files.draft(CLASS_NAMES), names)
+    def track_one(source: str) -> Outcome:
+        # A stream never shows the same footage twice, so no run replaces an earlier recording.
+        origin = source if os.path.lexists(source) else uuid4().hex
+        outputs = Outputs(out, "dab-mm track", origin, keep=[checkpoint, *sources])
+        footage = tracker.open(source)
+        if frame_rate:
+            footage = footage.at_rate(frame_rate)
+        return _track_footage(tracker, footage, without_secrets(source), outputs, videos)
 
-        def write(number: int, tracks: Tracks) -> None:
-            nonlocal num_frames
-            columns = tracks.ids, tracks.boxes, tracks.scores, categories[tracks.labels]
-            mot_file.write_rows(text, mot_file.result_rows(number, *columns), with_categories)
-            num_frames += 1
-            ids.update(tracks.ids.tolist())
-            painters = {
-                VIDEO: lambda: painter.paint(tracks.image, tracks.boxes, tracks.ids, tracks.labels),
-                EXPLAINED: tracks.explain,
-            }
-            for ending in videos:
-                drawings.add_frame(files.stem + ending, footage.frame_rate, painters[ending])
-
-        with drawings.open_results(files.draft(TEXT)) as text:
-            try:
-                with in_background(write) as write_later:
-                    for number, tracks in _results(tracker, footage, faults):
-                        write_later(number, tracks)
-            except KeyboardInterrupt as interrupt:
-                faults.append(interrupt)
-        if num_frames or not faults:
-            uninterrupted(files.save)
-
-    summary = f"Frames: {num_frames}. Tracks: {len(ids)}."
-    if num_frames and not ids:
-        summary += " A lower --score-thr may start some."
-    summary += skipped_line(["hidden, or not a picture"] * footage.skipped)
-    if files.written:
-        summary += renamed_line(out, footage.name, files.stem)
-    return Outcome(summary, [out / name for name in files.written], [*faults, *drawings.faults])
+    outcome = track_one(sources[0]) if len(sources) == 1 else _track_all(sources, track_one, out)
+    return outcome._replace(summary=outcome.summary + skipped_line(skipped))
 
 
 def _open_tracker(
-    source: str, frame_rate: float | None, checkpoint: str, **settings: Any
-) -> tuple[Tracker | ReadyDetections, Footage]:
-    """`checkpoint` may be a text file of detections. `settings` are `Tracker`'s."""
-    folder, is_ready = Path(source).absolute(), Path(checkpoint).suffix.lower() == ".txt"
-    if is_ready and settings["classes"]:
-        raise InputError("--classes is for checkpoints, not for ready detections")
-    if is_ready and mot_sequences.is_sequence(folder) and not mot_sequences.has_frames(folder):
-        frame_rate = frame_rate or mot_sequences.frame_rate(folder)
-        ready = ReadyDetections(Path(checkpoint), settings["score_thr"], frame_rate)
-        return ready, ready.blank_footage(folder.name)
-    footage = open_footage(source)
-    footage = replace(footage, frame_rate=frame_rate or footage.frame_rate)
-    if is_ready:
-        return ReadyDetections(Path(checkpoint), settings["score_thr"], footage.frame_rate), footage
-    return Tracker(checkpoint, **settings, frame_rate=footage.frame_rate), footage
+    checkpoint: str, num_sources: int, config: Any, device: Any, precision: str, **settings: Any
+) -> AnyTracker:
+    suffix = Path(checkpoint).suffix.lower()
+    if suffix not in READERS:
+        return ModelTracker(
+            checkpoint, config=config, device=device, precision=precision, **settings
+        )
+    if suffix == ".txt" and num_sources > 1:
+        raise InputError(f"{checkpoint}: is of one footage, but {num_sources} were given")
+    return ReadyDetections(Path(checkpoint), **settings)
 
 
-def _results(
-    tracker: Tracker | ReadyDetections, footage: Footage, faults: list[BaseException]
-) -> Iterator[tuple[int, Tracks]]:
-    """Each frame's number and tracks. Whatever ends them early goes to `faults`."""
-    frames = tqdm(prefetch(footage.frames), total=footage.length, unit="frame", disable=None)
-    previous = None
-    try:
-        for number, image in frames:
-            if isinstance(tracker, ReadyDetections):
-                yield number, tracker.track(number, image)
-                continue
-            if previous is not None:
-                tracker.skip(number - previous - 1)
-            yield number, tracker.update(image)
-            previous = number
-    except Exception as error:
-        faults.append(fault_of(footage.name, error))
+def _track_all(sources: Sequence[str], track_one: Callable[[str], Outcome], out: Path) -> Outcome:
+    """Whatever one footage raises is kept as a fault, and the others carry on."""
+    lines: list[str] = []
+    faults: list[BaseException] = []
+    counts = dict.fromkeys(["tracked", "tracked with faults", "failed"], 0)
+    for source in sources:
+        name = without_secrets(source)
+        try:
+            outcome = track_one(source)
+        except KeyboardInterrupt as interrupt:
+            outcome = Outcome("", [], [interrupt])
+        except Exception as error:
+            outcome = Outcome("", [], [fault_of(name, error)])
+        faults += outcome.faults
+        if outcome.written:
+            lines.append(f"{name} -> {outcome.written[0]}. {outcome.summary}")
+            counts["tracked with faults" if outcome.faults else "tracked"] += 1
+        else:
+            lines.append(f"{name}: not tracked.")
+            counts["failed"] += 1
+        if any(isinstance(fault, KeyboardInterrupt) for fault in outcome.faults):
+            break
+    written = [out] if len(lines) > counts["failed"] else []
+    counts["not begun"] = len(sources) - len(lines)
+    totals = "; ".join(f"{count} {fate}" for fate, count in counts.items() if count)
+    return Outcome("\n".join([*lines, f"Footage: {totals}."]), written, faults)
 
 
-class _Files:
-    """The results of one footage, whose names share a stem."""
+def _track_footage(
+    tracker: AnyTracker, footage: Footage, source: str, outputs: Outputs, videos: Sequence[str]
+) -> Outcome:
+    faults: list[BaseException] = []
+    tally = _Tally(footage.is_live)
 
-    def __init__(
-        self, outputs: Outputs, drafts: Path, drawings: Drawings, name: str, videos: list[str]
-    ) -> None:
-        self._outputs, self._drafts, self._drawings, self._name = outputs, drafts, drawings, name
-        self._endings = [TEXT, CLASS_NAMES, *videos]
-        self.stem = self._free_stem()
-        self.written: list[str] = []
+    def results(frames: Iterator[Frame]) -> Iterator[tuple[Frame, Tracks]]:
+        """Whatever ends them early goes to `faults`."""
+        try:
+            with tqdm(frames, footage.name, footage.length, unit="frame", disable=None) as progress:
+                yield from tracker.follow(progress, footage)
+        except Exception as error:
+            faults.append(fault_of(source, error))
 
-    def draft(self, ending: str) -> Path:
-        return self._drafts / f"results{ending}"
+    def write(frame: Frame, tracks: Tracks) -> None:
+        files.add(frame, tracks)
+        tally.add(frame, tracks)
 
-    def save(self) -> None:
-        """Place the results and then the videos, and remove what is left of an earlier run."""
-        # Chosen again, because another command may have taken the name meanwhile.
-        first_stem, self.stem = self.stem, self._free_stem()
-        for ending in (TEXT, CLASS_NAMES):
-            if self.draft(ending).exists():
-                place = partial(self._outputs.place, self.draft(ending), self.stem + ending)
-                self._drawings.with_room(place)
-                self.written.append(self.stem + ending)
-        self._drawings.finish_videos(lambda name: self.stem + name.removeprefix(first_stem))
-        self.written += self._drawings.written
-        for ending in (CLASS_NAMES, VIDEO, EXPLAINED):
-            if self.stem + ending not in self.written:
-                self._outputs.remove(self.stem + ending)
+    # A live frame that was fetched ahead would be old by its turn.
+    frames = footage.frames if footage.is_live else prefetch(footage.frames)
+    with closing(frames), TrackFiles(outputs, footage, tracker, videos) as files:
+        try:
+            with in_background(write) as write_later:
+                for frame, tracks in results(frames):
+                    write_later(frame, tracks)
+        except KeyboardInterrupt as interrupt:
+            faults.append(interrupt)
+        if tally.num_frames or not faults:
+            uninterrupted(files.save)
 
-    def _free_stem(self) -> str:
-        """That of this footage's earlier results, if all its names are still free."""
-        earlier = [name.removesuffix(TEXT) for name in self._outputs.owned() if name.endswith(TEXT)]
-        for stem in earlier:
-            is_named_alike = re.fullmatch(rf"{re.escape(self._name)}(_\d+)?", stem)
-            if is_named_alike and all(self._outputs.is_free(stem + e) for e in self._endings):
-                return stem
-        return self._outputs.free_stem(self._name, *self._endings)
-
-
-def _class_names(tracker: Tracker | ReadyDetections) -> dict[int, str]:
-    """The tracked classes by category, unless their names were made up from numbers."""
-    if isinstance(tracker, ReadyDetections):
-        return tracker.class_names
-    classes, categories = tracker.classes, _categories(tracker.classes).tolist()
-    are_labels = classes == tuple(map(str, range(len(classes))))
-    are_categories = mot_sequences.numbered_classes(classes).keys() - {mot_file.PERSON}
-    if are_labels or are_categories:
-        return {}
-    return {categories[label]: classes[label] for label in tracker.reported_labels}
+    summary = tally.summary()
+    if footage.is_live and not faults:
+        summary += "\nThe live footage ended, or its connection was closed."
+    if files.written:
+        summary += renamed_line(outputs.folder, footage.name, files.stem)
+    written = [outputs.folder / name for name in files.written]
+    return Outcome(summary, written, [*faults, *files.drawings.faults])
 
 
-def _categories(classes: Sequence[str]) -> np.ndarray:
-    """Each label's number in a MOTChallenge file: the one that its name tells, or its place."""
-    numbered = mot_sequences.numbered_classes(map(common_name, classes))
-    return np.array(
-        list(numbered) if len(numbered) == len(classes) else range(1, len(classes) + 1), int
-    )
+class _Tally:
+    def __init__(self, is_live: bool) -> None:
+        self.num_frames = self._last_number = 0
+        self._is_live = is_live
+        self._ids = 0  # a bit for each, because a set would grow large on an endless stream
+        self._start = self._end = time.perf_counter()
+
+    def add(self, frame: Frame, tracks: Tracks) -> None:
+        self.num_frames += 1
+        self._last_number, self._end = frame.number, time.perf_counter()
+        for id in tracks.ids.tolist():
+            self._ids |= 1 << id
+
+    def summary(self) -> str:
+        text = f"Frames: {self.num_frames}."
+        if self._is_live:
+            text += f" Dropped: {self._last_number - self.num_frames}."
+        text += f" Tracks: {self._ids.bit_count()}."
+        if self.num_frames:
+            text += f" Frames a second: {self.num_frames / (self._end - self._start):.1f}."
+        if self.num_frames and not self._ids:
+            text += " A lower --score-thr may start some tracks."
+        return text

@@ -15,11 +15,17 @@ class CocoWriter:
         self.num_annotations = 0
 
     def add(
-        self, name: str, size: tuple, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray
+        self,
+        name: str,
+        size: tuple,
+        boxes: np.ndarray,
+        scores: np.ndarray,
+        labels: np.ndarray,
+        **more: object,
     ) -> None:
-        """An image of `size` (height, width), and its boxes as corners."""
+        """An image of `size` (height, width), its boxes as corners, and `more` for its record."""
         image_id = len(self.images) + 1
-        image = dict(id=image_id, file_name=name, width=size[1], height=size[0])
+        image = dict(id=image_id, file_name=name, width=size[1], height=size[0], **more)
         self.images.append(json.dumps(image))
         boxes = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).astype(float).round(3)
         columns = (
@@ -38,10 +44,11 @@ class CocoWriter:
 
 
 @contextmanager
-def coco_writer(file: IO[str], classes: Mapping[int, str]) -> Iterator[CocoWriter]:
+def coco_writer(file: IO[str], classes: Mapping[int, str], **info: object) -> Iterator[CocoWriter]:
     """`classes` are by label. A category's id is its label plus one."""
     categories = [dict(id=label + 1, name=name) for label, name in classes.items()]
-    file.write(f'{{"info": {{}},\n"categories": {json.dumps(categories)},\n"annotations": [')
+    file.write(f'{{"info": {json.dumps(info)},\n')
+    file.write(f'"categories": {json.dumps(categories)},\n"annotations": [')
     writer = CocoWriter(file)
     yield writer
     file.write('],\n"images": [\n' + ",\n".join(writer.images) + "]}\n")

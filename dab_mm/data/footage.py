@@ -1,39 +1,37 @@
-"""What the commands read frames from: a video, a folder of frames, a sequence or a camera."""
+"""What the commands read frames from: a video, a folder of frames, a stream or a camera."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 
 import cv2
-import numpy as np
 
-from dab_mm.data import mot_sequences
+from dab_mm.data import live, mot_sequences, urls
+from dab_mm.data.frames import Footage, Frame, Frames
 from dab_mm.data.images import images_in, read_image
-from dab_mm.data.media import Media, open_media
+from dab_mm.data.media import Media, kind_of, open_media
+from dab_mm.data.stream import open_stream
+from dab_mm.data.video import open_video
 from dab_mm.errors import InputError, some_of
 
 
-@dataclass(frozen=True)
-class Footage:
-    name: str
-    frames: Iterator[tuple[int, np.ndarray]]  # each frame's number, and its BGR pixels
-    frame_rate: float | None = None
-    length: int | None = None
-    is_blank: bool = False  # its frames have numbers, but no pixels
-    skipped: int = 0  # how many files in its folder are hidden, or not pictures
-
-
 def open_footage(source: str) -> Footage:
-    """`source` is a path, or a camera's number."""
+    """`source` is a path, a URL, or a camera's number."""
+    if urls.scheme_of(source):
+        return open_stream(source)
     path = Path(source)
     if path.is_file():
-        media = open_media(path)
-        return Footage(path.stem, _numbered_from(1, media), media.frame_rate, media.length)
+        return _picture(path) if kind_of(path) == "picture" else open_video(path)
     if path.is_dir():
         return _folder(path.absolute())
     if source.isdecimal():
         return _camera(int(source))
     raise InputError(f"{source}: no such file or folder")
+
+
+def _picture(path: Path) -> Footage:
+    media = open_media(path)
+    return Footage(path.stem, _pages(path, media), media.frame_rate, media.length, [path])
 
 
 def _folder(folder: Path) -> Footage:
@@ -47,12 +45,10 @@ def _folder(folder: Path) -> Footage:
         raise InputError(f"{folder}: holds no images, and is no MOTChallenge sequence")
     others = set(images[0].parent.iterdir()).difference(images)
     skipped = sum(path.is_file() for path in others)
-    return Footage(folder.name, frames, frame_rate, len(images), skipped=skipped)
+    return Footage(folder.name, frames, frame_rate, len(images), images, skipped=skipped)
 
 
-def _read_images(
-    images: list[Path], numbers: Sequence[int] | None = None
-) -> Iterator[tuple[int, np.ndarray]]:
+def _read_images(images: list[Path], numbers: Sequence[int] | None = None) -> Frames:
     """Each good frame, and then an `InputError` that names the others.
 
     Without `numbers`, frames are counted from 1, and each page of a file is a frame.
@@ -62,11 +58,11 @@ def _read_images(
         num_pages = 1
         try:
             if numbers:
-                yield numbers[index], read_image(path)
+                yield Frame(numbers[index], read_image(path), file=path)
             else:
                 media = open_media(path)
                 num_pages = media.length or 1
-                yield from _numbered_from(first, media)
+                yield from _pages(path, media, first)
         except InputError as error:
             faults.append(error)
         first += num_pages
@@ -74,9 +70,9 @@ def _read_images(
         raise InputError(some_of(faults))
 
 
-def _numbered_from(first: int, media: Media) -> Iterator[tuple[int, np.ndarray]]:
-    for number, frame in media.frames:
-        yield first + (number or 1) - 1, frame
+def _pages(path: Path, media: Media, first: int = 1) -> Frames:
+    for page, pixels in media.frames:
+        yield Frame(first + (page or 1) - 1, pixels, file=path, page=page)
 
 
 def _camera(number: int) -> Footage:
@@ -84,12 +80,17 @@ def _camera(number: int) -> Footage:
     if not camera.isOpened():
         raise InputError(f"camera {number} can't be opened, and there is no file of that name")
 
-    def frames() -> Iterator[np.ndarray]:
+    def read() -> Frames:
+        """In dim light a camera falls short of its stated rate, so each frame is timed."""
+        elapsed = live.stopwatch()
         try:
-            while (frame := camera.read()[1]) is not None:
-                yield frame
+            for index in count(1):
+                if (pixels := camera.read()[1]) is None:
+                    return
+                yield Frame(index, pixels, elapsed())
         finally:
             camera.release()
 
     frame_rate = max(camera.get(cv2.CAP_PROP_FPS), 0) or None
-    return Footage(f"camera{number}", enumerate(frames(), 1), frame_rate)
+    frames = live.keeping_up(read(), f"camera {number}")
+    return Footage(f"camera{number}", frames, frame_rate, is_live=True)

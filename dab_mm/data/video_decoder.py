@@ -1,15 +1,22 @@
 """Decoding past damage, so that each frame keeps its own number."""
 
 import heapq
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 
-from dab_mm.errors import some_of
-
 _MAX_GAP_SECONDS = 60  # a longer gap is a jump of the clock
+_MAX_JITTER_SECONDS = 0.2  # and so is a longer step back
 _SLACK_SECONDS = 0.2  # a container's duration may include padding that no packet accounts for
+_LOST_FRAMES_TO_NAME = 4
+
+
+class Decoded(NamedTuple):
+    number: int  # from 1
+    seconds: float  # since frame 1
+    frame: Any  # PyAV's
 
 
 class VideoDecoder:
@@ -17,10 +24,10 @@ class VideoDecoder:
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self._read_error: str | None = None
+        self.read_error: str | None = None
         self._is_damaged = False
-        self._lost: list[int] = []  # the numbers of the frames that could not be decoded
-        self._num_frames = self._num_packets = 0
+        self._first_lost: list[int] = []  # the numbers of frames that could not be decoded
+        self._num_frames = self._num_packets = self._num_lost = 0
         self._video_end = self._file_end = 0.0  # in seconds, of the packets so far
         self._frame_time = 1 / float(stream.average_rate or stream.guessed_rate or 1)
         self._is_steady = True  # whether the frames before any damage came at that pace
@@ -40,12 +47,13 @@ class VideoDecoder:
                     self._num_packets += 1
                     yield packet
         except av.FFmpegError as error:
-            self._read_error = error.strerror
+            self.read_error = error.strerror
         except IndexError:  # PyAV's way to end a file in which a stream began late
             return
 
-    def frames(self) -> Iterator[tuple[int, Any]]:
-        """Each frame that can be decoded, and its number from 1."""
+    def frames(self) -> Iterator[Decoded]:
+        """Each frame that can be decoded."""
+        clock = _Clock(self._stream, self._frame_time)
         failed: list[int] = []  # a heap of timestamps, because frames are stored out of order
         for packet in self._packets_and_flush():
             try:
@@ -59,20 +67,22 @@ class VideoDecoder:
                 num_failed = 0
                 while failed and (frame.pts is None or failed[0] <= frame.pts):
                     num_failed += heapq.heappop(failed) != frame.pts
-                num_lost = max(num_failed, self._num_missing_before(frame))
-                self._lost += [self._next_number() for _ in range(num_lost)]
-                yield self._next_number(), frame
-        self._lost += [self._next_number() for _ in failed]
+                self._lose(max(num_failed, self._num_missing_before(frame)))
+                self._num_frames += 1
+                yield Decoded(self._num_frames, clock.seconds_at(self._num_frames, frame), frame)
+        self._lose(len(failed))
 
     def faults(self) -> list[str]:
         """What was wrong, once `frames` has ended."""
         faults = []
-        if self._lost:
-            faults.append(f"frame {some_of(self._lost)} can't be decoded")
+        if self._num_lost:
+            unnamed = self._num_lost - len(self._first_lost)
+            lost = ", ".join(map(str, self._first_lost)) + f" and {unnamed} more" * bool(unnamed)
+            faults.append(f"frame {lost} can't be decoded")
         elif self._is_damaged:
             faults.append("some frames have errors")
-        if self._read_error:
-            faults.append(f"reading failed after frame {self._num_frames}: {self._read_error}")
+        if self.read_error:
+            faults.append(f"reading failed after frame {self._num_frames}: {self.read_error}")
         elif self._is_cut_short():
             faults.append(f"it is cut short after frame {self._num_frames}")
         elif not self._num_frames:
@@ -99,9 +109,11 @@ class VideoDecoder:
             return round(delay / self._frame_time)
         return 0
 
-    def _next_number(self) -> int:
-        self._num_frames += 1
-        return self._num_frames
+    def _lose(self, count: int) -> None:
+        numbers = range(self._num_frames + 1, self._num_frames + 1 + count)
+        self._first_lost += numbers[: _LOST_FRAMES_TO_NAME - len(self._first_lost)]
+        self._num_frames += count
+        self._num_lost += count
 
     def _is_cut_short(self) -> bool:
         """Whether the packets end before the header says that they should."""
@@ -116,3 +128,26 @@ class VideoDecoder:
         ticks = stream.frames if file.format.name == "avi" else stream.duration or 0
         ends_early = self._video_end < ticks * stream.time_base - self._frame_time / 2
         return self._num_packets < stream.frames and ends_early
+
+
+class _Clock:
+    """Follows the timestamps. Where one is missing or jumps, it goes on at the stated pace."""
+
+    def __init__(self, stream: Any, frame_time: float) -> None:
+        file = stream.container
+        self._time_base, self._frame_time = stream.time_base, frame_time
+        self._is_avi = file.format.name == "avi"  # which stores only the times of decoding
+        may_jump = file.format.flags & av.format.Flags.ts_discont.value or not file.duration
+        self._max_step = _MAX_GAP_SECONDS if may_jump else math.inf
+        self._number, self._seconds = 1, 0.0
+        self._timestamp: int | None = None
+
+    def seconds_at(self, number: int, frame: Any) -> float:
+        timestamp = frame.dts if self._is_avi else frame.pts
+        step = (number - self._number) * self._frame_time
+        if timestamp is not None and self._timestamp is not None:
+            stated = float((timestamp - self._timestamp) * self._time_base)
+            step = stated if -_MAX_JITTER_SECONDS < stated < self._max_step else step
+        self._number, self._timestamp = number, timestamp
+        self._seconds += step
+        return self._seconds
