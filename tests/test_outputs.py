@@ -171,8 +171,8 @@ def test_two_tracks_at_once_keep_both_results(checkpoints, tmp_path, monkeypatch
 
     monkeypatch.setattr(Tracker, "update", update_beside_another)
     run("track", checkpoints("detr_r50"), film(tmp_path / "cam1/video.mp4", 1), "--out", out)
-    later = ["video_2.classes.json", "video_2.mp4", "video_2.txt"]
-    assert names_in(out) == ["video.mp4", "video.txt", *later]
+    later = ["video_2.classes.json", "video_2.csv", "video_2.mp4", "video_2.txt"]
+    assert names_in(out) == ["video.csv", "video.mp4", "video.txt", *later]
 
 
 def test_detect_leaves_the_users_pictures_and_removes_its_stale_ones(checkpoints, tmp_path):
@@ -299,7 +299,7 @@ def test_the_users_files_are_never_changed(
     checkpoints, tmp_path_factory, command, out, clutter, edit
 ):
     root = tmp_path_factory.mktemp("clutter")
-    footage, out = photos(root / "walk", 1), root / out
+    footage, out = photos(root / "walk", 4), root / out
     photos(root / "mine", 1)
     for name, kind in clutter.items():
         put(kind, out / name, root)

@@ -2,15 +2,18 @@
 
 import csv
 import gc
+import mmap
 import shutil
 import signal
 import socket
 import ssl
 import subprocess
+import sys
 import threading
 import time
 import tracemalloc
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import av
@@ -23,6 +26,7 @@ from stream_servers import LOGIN, RATE, http_server, number_of, numbered, paced,
 import dab_mm
 from dab_mm.apis.results import Tracks
 from dab_mm.cli import main
+from dab_mm.commands.track_files import TrackFiles
 from dab_mm.data import live, urls
 from dab_mm.data.footage import open_footage
 from dab_mm.data.mot_file import read_rows
@@ -319,23 +323,51 @@ def test_the_detector_reads_a_stream_too(checkpoints):
     assert number_of(found[-1].image) == 30
 
 
-def test_memory_is_flat_over_a_stream_ten_times_as_long(tracker, track):
-    """Of Python's objects and arrays. benchmarks/streams.py measures the whole process."""
-    sizes, may_send = {}, threading.Semaphore(60)  # FFmpeg needs some frames to open a stream
+def growth_of_memory(measure, length, track, monkeypatch):
+    """From frame `length` of a live stream to ten times that. Frames come as they are tracked."""
+    sizes, may_send, add = {}, threading.Semaphore(25), TrackFiles.add  # 25, to open the stream
+    previous = 0
 
-    def measure():
-        may_send.release(tracker.number - measure.number)
-        measure.number = tracker.number
-        tracker.seen.clear()
-        if mark := next((n for n in (100, 1000) if tracker.number >= n and n not in sizes), None):
-            gc.collect()
-            sizes[mark] = tracemalloc.get_traced_memory()[0]
+    def add_and_measure(files, frame, tracks):
+        nonlocal previous
+        add(files, frame, tracks)
+        may_send.release(frame.number - previous)
+        for mark in (length, 10 * length):
+            if previous < mark <= frame.number:
+                gc.collect()
+                sizes[mark] = measure()
+        previous = frame.number
 
-    measure.number, tracker.before_update, tracker.count = 0, measure, 3
+    def in_step(frames):
+        return (frame for frame in frames if may_send.acquire())
+
+    monkeypatch.setattr(TrackFiles, "add", add_and_measure)
+    monkeypatch.setattr(live, "_MAX_WAIT_SECONDS", 60)
+    with live_url("rtsp", 10 * length, pace=in_step) as url:
+        assert track(url).status == 0
+    return sizes[10 * length] - sizes[length]
+
+
+def test_pythons_memory_is_flat_over_a_stream_ten_times_as_long(tracker, track, monkeypatch):
+    tracker.count, tracker.before_update = 3, lambda: tracker.seen.clear()
     tracemalloc.start()
     try:
-        with live_url("rtsp", 1100, pace=lambda fs: (f for f in fs if may_send.acquire())) as url:
-            assert track(url).status == 0
+        growth = growth_of_memory(
+            lambda: tracemalloc.get_traced_memory()[0], 100, track, monkeypatch
+        )
     finally:
         tracemalloc.stop()
-    assert sizes[1000] - sizes[100] < 60_000
+    assert growth < 60_000
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_process_is_flat_over_a_stream_ten_times_as_long(checkpoints, track, monkeypatch):
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    real = dab_mm.Tracker(checkpoints("transcenter_demo"), score_thr=0)
+    monkeypatch.setattr("dab_mm.commands.model_tracker.Tracker", lambda *_, **__: real)
+    growth = growth_of_memory(resident_bytes, 200, track, monkeypatch)
+    print(growth, resident_bytes())
+    assert growth < 10e6

@@ -17,7 +17,7 @@ from test_video import write_video
 
 import dab_mm
 from dab_mm.association.settings import TrackerSettings
-from dab_mm.commands.inputs import find_footage
+from dab_mm.commands.track_inputs import find_footage
 from dab_mm.data.footage import open_footage
 from dab_mm.data.images import images_in, read_image
 from dab_mm.data.mot_file import new_rows, read_rows
@@ -72,6 +72,7 @@ def test_what_counts_as_one_footage(tmp_path):
         film(tmp_path / name, 1, SMALL)
     write_sequence(tmp_path / "videos", None, frames=2, images="{}.jpg")  # thumbnails
     write_sequence(tmp_path / "mixed", None, images="{}.png")
+    write_sequence(tmp_path / "mixed/masks", None, images="{}.png")
     write_sequence(tmp_path / "set/a", "")
     write_sequence(tmp_path / "set/b", "", frames=0)
     write_sequence(tmp_path, None, frames=1, images="cover.png")
@@ -83,9 +84,25 @@ def test_what_counts_as_one_footage(tmp_path):
 
     assert found("") == (
         ["mixed", "mixed/clip.mp4", "set/a", "set/b", "videos/2.mp4", "videos/10.mp4"],
-        ["neither picture nor video", *["still picture"] * 3],
+        ["neither picture nor video", *["picture that is no frame"] * 6],
     )
     assert found("set/a") == (["set/a"], []) and found("set/a/img1") == (["set/a/img1"], [])
+
+
+def test_a_sequence_whose_frames_are_a_video_is_tracked_once_under_its_own_name(tmp_path, capsys):
+    film(write_sequence(tmp_path / "a/walk", "", frames=0) / "camera.mp4", 2, SMALL)
+    write_sequence(tmp_path / "b/train/walk", "", frames=0)
+    film(tmp_path / "b/videos/walk.mp4", 2, SMALL)
+    for folder in "ab":
+        run(
+            "track",
+            steady_box(tmp_path / "det.txt", 9),
+            tmp_path / folder,
+            "--out",
+            tmp_path / (folder * 2),
+        )
+        assert "Skipped" not in capsys.readouterr().out
+        assert read_rows(tmp_path / (folder * 2) / "walk.txt")["frame"].tolist() == [1, 2]
 
 
 def test_a_second_run_into_the_same_folder_skips_its_own_videos(checkpoints, tmp_path, capsys):

@@ -18,7 +18,10 @@ from dab_mm.data.frames import Footage, Frame
 from dab_mm.errors import InputError
 from dab_mm.tracking import TransCenterTracker
 
-READERS = {".txt": TextDetections, ".json": CocoDetections}
+READERS: dict[str, type[TextDetections | CocoDetections]] = {
+    ".txt": TextDetections,
+    ".json": CocoDetections,
+}
 
 
 class ReadyDetections:
@@ -38,7 +41,9 @@ class ReadyDetections:
             footage = open_footage(source)
             self._file.require(footage)
             return footage
-        if mot_sequences.is_sequence(folder) and not mot_sequences.has_frames(folder):
+        if mot_sequences.is_sequence(folder) and not (
+            mot_sequences.has_frames(folder) or mot_sequences.video_of(folder)
+        ):
             return self._file.blank_footage(folder)
         return open_footage(source)
 

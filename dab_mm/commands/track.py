@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 from dab_mm.apis.results import Tracks
 from dab_mm.background import in_background, prefetch, uninterrupted
-from dab_mm.commands.inputs import find_footage
 from dab_mm.commands.model_tracker import ModelTracker
 from dab_mm.commands.outcome import Outcome, fault_of, renamed_line, skipped_line
 from dab_mm.commands.ready_detections import READERS, ReadyDetections
 from dab_mm.commands.track_files import EXPLAINED, VIDEO, TrackFiles
+from dab_mm.commands.track_inputs import find_footage
 from dab_mm.data.frames import Footage, Frame
 from dab_mm.data.urls import without_secrets
 from dab_mm.errors import InputError
@@ -37,8 +37,12 @@ def track(
 ) -> Outcome:
     """`settings` are `Tracker`'s. If the run is cut short, the frames so far are kept."""
     sources, skipped = find_footage(given)
+    if Path(checkpoint).suffix.lower() == ".txt" and len(sources) > 1:
+        if list(map(Path, given)) != [Path(sources[0])]:
+            raise InputError(f"{checkpoint}: is of one footage, but {len(sources)} were given")
+        sources, skipped = sources[:1], skipped + ["video among the frames"] * len(sources[1:])
     Outputs(out).claim()
-    tracker = _open_tracker(checkpoint, len(sources), **settings)
+    tracker = _open_tracker(checkpoint, **settings)
     if explain and not isinstance(getattr(tracker, "model", None), BaseTransCenter):
         raise InputError("--explain needs a TransCenter checkpoint. See dab-mm detect --explain")
     videos = [VIDEO] * video + [EXPLAINED] * explain
@@ -57,16 +61,11 @@ def track(
 
 
 def _open_tracker(
-    checkpoint: str, num_sources: int, config: Any, device: Any, precision: str, **settings: Any
+    checkpoint: str, config: str | None, device: str | None, precision: str, **settings: Any
 ) -> AnyTracker:
-    suffix = Path(checkpoint).suffix.lower()
-    if suffix not in READERS:
-        return ModelTracker(
-            checkpoint, config=config, device=device, precision=precision, **settings
-        )
-    if suffix == ".txt" and num_sources > 1:
-        raise InputError(f"{checkpoint}: is of one footage, but {num_sources} were given")
-    return ReadyDetections(Path(checkpoint), **settings)
+    if Path(checkpoint).suffix.lower() in READERS:
+        return ReadyDetections(Path(checkpoint), **settings)
+    return ModelTracker(checkpoint, config=config, device=device, precision=precision, **settings)
 
 
 def _track_all(sources: Sequence[str], track_one: Callable[[str], Outcome], out: Path) -> Outcome:

@@ -1,6 +1,7 @@
 """What the commands read frames from: a video, a folder of frames, a stream or a camera."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -36,6 +37,10 @@ def _picture(path: Path) -> Footage:
 
 def _folder(folder: Path) -> Footage:
     if mot_sequences.is_sequence(folder):
+        if video := mot_sequences.video_of(folder):
+            footage = open_video(video)
+            frame_rate = mot_sequences.frame_rate(folder) or footage.frame_rate
+            return replace(footage, name=folder.name, frame_rate=frame_rate)
         clip = mot_sequences.read_sequence(folder)
         images, frame_rate = list(map(Path, clip.images)), clip.frame_rate
         frames = _read_images(images, clip.frames)
