@@ -325,7 +325,7 @@ def test_the_detector_reads_a_stream_too(checkpoints):
 
 def growth_of_memory(measure, length, track, monkeypatch):
     """From frame `length` of a live stream to ten times that. Frames come as they are tracked."""
-    sizes, may_send, add = {}, threading.Semaphore(25), TrackFiles.add  # 25, to open the stream
+    sizes, may_send, add = {}, threading.Semaphore(60), TrackFiles.add  # 60, to open it
     previous = 0
 
     def add_and_measure(files, frame, tracks):

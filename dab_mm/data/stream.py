@@ -3,10 +3,11 @@
 import errno
 import os
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 import av
 import certifi
@@ -35,47 +36,66 @@ _IO_ERROR = "the host is unknown, or it hung up, or its certificate is not trust
 
 def open_stream(url: str) -> Footage:
     source = urls.without_secrets(url)
-    stream = live.opened_in_time(partial(_open, url, source), source)
+    with ExitStack() as on_error:
+        file = on_error.enter_context(live.opened_in_time(partial(_connect, url), source))
+        stream = video.video_stream(file, source)
+        on_error.pop_all()  # from here on, whatever reads the frames closes it
     frame_rate = video.stated_rate(stream) if _has_timestamps(stream) else None
     if _is_live(stream):
         return Footage(urls.host_name(url), _live_frames(stream, source), frame_rate, is_live=True)
-    file = urls.file_name(url)
-    name = file.stem if file and video.is_named_as_video(file) else urls.host_name(url)
+    path, length = urls.file_name(url), stream.frames or None
+    name = path.stem if path and video.is_named_as_video(path) else urls.host_name(url)
+    if _is_mp4(stream) and stream.codec_context.format is None:
+        # No frame was seen: the index is at the file's end, and the server can't go back from it.
+        file.close()
+        return Footage(name, _copied_frames(_download(url), source), frame_rate, length)
     frames = live.each_in_time(_recorded_frames(stream, source), source)
-    return Footage(name, frames, frame_rate, stream.frames or None)
+    return Footage(name, frames, frame_rate, length)
 
 
-def _open(url: str, source: str) -> Any:
-    """The video stream, whose container the caller must close."""
-    scheme = urls.scheme_of(url)
+def _connect(url: str, format: str | None = None, **more_options: str) -> Any:
+    scheme, source = urls.scheme_of(url), urls.without_secrets(url)
     if scheme not in _OPTIONS or not url[len(scheme) :].startswith("://"):
         raise InputError(f"{source}: a stream's URL must start with {'://, '.join(_OPTIONS)}://")
-    url = scheme + url[len(scheme) :]
-    authorities = os.environ.get("SSL_CERT_FILE") or certifi.where()
-    options = dict(_OPTIONS[scheme], tls_verify="1", ca_file=authorities)
-    options["analyzeduration"] = str(_SECONDS_TO_PROBE * av.time_base)
-    stream = _connect(url, options, source)
-    if _is_mp4(stream) and _has_size(stream.container) and stream.codec_context.format is None:
-        # Its index is at its end, and the server can't go back. FFmpeg can keep a temporary copy.
-        stream.container.close()
-        options["protocol_whitelist"] += ",cache"
-        stream = _connect(f"cache:{url}", dict(options, read_ahead_limit="-1"), source)
-    return stream
-
-
-def _connect(url: str, options: dict[str, str], source: str) -> Any:
+    options = dict(
+        _OPTIONS[scheme],
+        tls_verify="1",
+        ca_file=os.environ.get("SSL_CERT_FILE") or certifi.where(),
+        analyzeduration=str(_SECONDS_TO_PROBE * av.time_base),
+        **more_options,
+    )
     # It only ends a thread that has been given up on. Some formats would take it for their end.
     timeout = 2 * live.TIMEOUT_SECONDS
+    url = scheme + url[len(scheme) :]
     try:
-        file = av.open(url, "r", container_options=options, timeout=timeout, **LENIENT_METADATA)
+        return av.open(
+            url, "r", format, container_options=options, timeout=timeout, **LENIENT_METADATA
+        )
     except av.FFmpegError as error:  # its text holds the whole URL
         cause = _IO_ERROR if error.errno == errno.EIO else error.strerror
         raise InputError(f"{source}: can't be opened: {cause}") from None
-    with ExitStack() as on_error:
-        on_error.enter_context(file)
-        stream = video.video_stream(file, source)
-        on_error.pop_all()
-    return stream
+
+
+def _download(url: str) -> IO[bytes]:
+    """A temporary file, which is deleted when it is closed."""
+    source = urls.without_secrets(url)
+
+    def blocks() -> Iterator[bytes]:
+        try:
+            with _connect(url, "data", raw_packet_size=str(2**16)) as file:
+                yield from map(bytes, file.demux())
+        except av.FFmpegError as error:
+            raise InputError(f"{source}: the download broke off: {error.strerror}") from None
+
+    copy = TemporaryFile()  # noqa: SIM115
+    copy.writelines(live.each_in_time(blocks(), source))
+    copy.seek(0)
+    return copy
+
+
+def _copied_frames(copy: IO[bytes], source: str) -> Frames:
+    with copy, video.open_contained(copy) as file:
+        yield from video.frames_of(video.video_stream(file, source), source)
 
 
 def _is_live(stream: Any) -> bool:
@@ -83,13 +103,10 @@ def _is_live(stream: Any) -> bool:
     file = stream.container
     if file.format.name in ("rtsp", "mpjpeg"):
         return True
+    has_size = file.format.name != "hls" and (file.size or 0) > 0  # a playlist's own is no clue
     # The duration of a live MP4 is that of its first fragment.
     has_length = stream.frames if _is_mp4(stream) else file.duration
-    return not (_has_size(file) or has_length)
-
-
-def _has_size(file: Any) -> bool:
-    return file.format.name != "hls" and (file.size or 0) > 0  # a playlist's own size is no clue
+    return not (has_size or has_length)
 
 
 def _is_mp4(stream: Any) -> bool:

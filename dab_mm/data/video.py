@@ -9,7 +9,7 @@ from fractions import Fraction
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import av
 import numpy as np
@@ -62,20 +62,22 @@ def _is_video_suffix(suffix: str) -> bool:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    """The file's video stream.
-
-    FFmpeg gets a nameless file and no protocols. So it judges by the contents, where it would
-    play any ``.txt`` as ANSI art, and a playlist can't send it to other files or to the network.
-    """
-    options = {"protocol_whitelist": "none"}
+    """The file's video stream."""
     try:
         with (
             os.fdopen(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb") as data,
-            av.open(data, "r", container_options=options, **LENIENT_METADATA) as file,
+            open_contained(data) as file,
         ):
             yield video_stream(file, path, is_heif(path))
     except (av.FFmpegError, OSError) as error:
         raise InputError(f"{path}: not a readable video: {error.strerror}") from error
+
+
+def open_contained(data: IO[bytes]) -> Any:
+    """FFmpeg gets a nameless file and no protocols. So it judges by the contents, where it would
+    play any ``.txt`` as ANSI art, and a playlist can't send it to other files or to the network.
+    """
+    return av.open(data, "r", container_options={"protocol_whitelist": "none"}, **LENIENT_METADATA)
 
 
 def video_stream(file: Any, source: object, is_picture: bool = False) -> Any:
