@@ -276,6 +276,7 @@ def test_a_stream_that_cant_be_opened_ends_in_one_message(track):
         }.items():
             run = track(url)
             assert cause in run.errors and "\n" not in run.errors and not run.out.exists()
+        assert "unrecognized" in track("a.mp4", "--no-video", f"rtsp://{LOGIN}@{camera}").errors
         with pytest.raises(SystemExit, match=r"^dab-mm: rtsp://\.\.\.: only dab-mm track"):
             main(["detect", "model.pth", f"rtsp://{LOGIN}@{camera}", "--out", str(run.out)])
 
@@ -369,5 +370,4 @@ def test_the_process_is_flat_over_a_stream_ten_times_as_long(checkpoints, track,
     real = dab_mm.Tracker(checkpoints("transcenter_demo"), score_thr=0)
     monkeypatch.setattr("dab_mm.commands.model_tracker.Tracker", lambda *_, **__: real)
     growth = growth_of_memory(resident_bytes, 200, track, monkeypatch)
-    print(growth, resident_bytes())
     assert growth < 10e6

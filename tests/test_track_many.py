@@ -105,6 +105,13 @@ def test_a_sequence_whose_frames_are_a_video_is_tracked_once_under_its_own_name(
         assert read_rows(tmp_path / (folder * 2) / "walk.txt")["frame"].tolist() == [1, 2]
 
 
+def test_text_detections_are_for_the_frames_of_a_folder_that_has_a_video_too(tmp_path, capsys):
+    film(write_sequence(tmp_path / "walk", None, images="{}.png") / "preview.mp4", 1, SMALL)
+    run("track", steady_box(tmp_path / "det.txt", 3), tmp_path / "walk", "--out", tmp_path)
+    printed = capsys.readouterr().out
+    assert "Frames: 3." in printed and "Skipped: 1 other footage" in printed
+
+
 def test_a_second_run_into_the_same_folder_skips_its_own_videos(checkpoints, tmp_path, capsys):
     film(tmp_path / "a.mp4", 1, SMALL), film(tmp_path / "b.mp4", 1, SMALL)
     for _ in range(2):
@@ -198,7 +205,7 @@ def test_ready_detections_that_are_unusable(clips, detections, tmp_path):
     for ready, options, cause in (
         (truth, [], "truth.json: not a file of detections: a box has no 'score'"),
         (detections, ["--classes", "car"], "has no class 'car'"),
-        (steady_box(tmp_path / "det.txt", 1), [], "det.txt: is of one footage, but 4 were given"),
+        (steady_box(tmp_path / "det.txt", 1), [], "is of one footage, not of 4"),
     ):
         with pytest.raises(SystemExit, match=cause):
             run("track", ready, clips, "--out", tmp_path, *options)

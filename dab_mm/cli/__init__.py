@@ -13,6 +13,7 @@ from dab_mm.cli import convert, demo, detect, evaluate, export, running, stock, 
 from dab_mm.cli.signals import exit_status, sigterm_as_interrupt
 from dab_mm.cli.version import VersionAction
 from dab_mm.compat import require_stack
+from dab_mm.data.urls import without_secrets
 from dab_mm.errors import InputError
 from dab_mm.own_parts import import_parts
 
@@ -49,7 +50,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         ("stock", stock.add_arguments, "run one of MMDetection's own tools"),
     ):
         add_arguments(commands.add_parser(name, help=summary, description=summary))
-    options = parser.parse_args(arguments)
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(map(without_secrets, unknown))}")
     try:
         with sigterm_as_interrupt():
             require_stack()

@@ -15,6 +15,7 @@ from dab_mm.data import mot_file, mot_sequences
 from dab_mm.data.detection_files import CocoDetections, TextDetections
 from dab_mm.data.footage import open_footage
 from dab_mm.data.frames import Footage, Frame
+from dab_mm.data.urls import scheme_of
 from dab_mm.errors import InputError
 from dab_mm.tracking import TransCenterTracker
 
@@ -36,15 +37,12 @@ class ReadyDetections:
         self._tracker.override(**settings)
 
     def open(self, source: str) -> Footage:
-        folder = Path(source).absolute()
         if isinstance(self._file, CocoDetections):
             footage = open_footage(source)
             self._file.require(footage)
             return footage
-        if mot_sequences.is_sequence(folder) and not (
-            mot_sequences.has_frames(folder) or mot_sequences.video_of(folder)
-        ):
-            return self._file.blank_footage(folder)
+        if not scheme_of(source) and _has_only_labels(Path(source)):
+            return self._file.blank_footage(Path(source).absolute())
         return open_footage(source)
 
     def follow(self, frames: Iterable[Frame], footage: Footage) -> Iterator[tuple[Frame, Tracks]]:
@@ -54,8 +52,8 @@ class ReadyDetections:
             if (rows := self._file.rows_of(frame)) is None:
                 num_unseen += 1
                 continue
-            sample = DetDataSample(metainfo=dict(frame_id=frame.number))
-            sample.set_metainfo(dict(frame_rate=footage.rate_at(frame)))
+            metainfo = dict(frame_id=frame.number, frame_rate=footage.rate_at(frame))
+            sample = DetDataSample(metainfo=metainfo)
             if not footage.is_blank:
                 sample.set_metainfo(dict(image=frame.pixels))
             sample.pred_instances = self._wanted(rows)
@@ -71,3 +69,9 @@ class ReadyDetections:
             scores=torch.from_numpy(rows["score"].copy()),
             labels=torch.from_numpy(rows["category"].copy()),
         )
+
+
+def _has_only_labels(folder: Path) -> bool:
+    if not mot_sequences.is_sequence(folder):
+        return False
+    return not (mot_sequences.has_frames(folder) or mot_sequences.video_of(folder))

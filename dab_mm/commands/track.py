@@ -16,7 +16,7 @@ from dab_mm.commands.model_tracker import ModelTracker
 from dab_mm.commands.outcome import Outcome, fault_of, renamed_line, skipped_line
 from dab_mm.commands.ready_detections import READERS, ReadyDetections
 from dab_mm.commands.track_files import EXPLAINED, VIDEO, TrackFiles
-from dab_mm.commands.track_inputs import find_footage
+from dab_mm.commands.track_inputs import find_footage, find_one_footage
 from dab_mm.data.frames import Footage, Frame
 from dab_mm.data.urls import without_secrets
 from dab_mm.errors import InputError
@@ -36,11 +36,8 @@ def track(
     **settings: Any,
 ) -> Outcome:
     """`settings` are `Tracker`'s. If the run is cut short, the frames so far are kept."""
-    sources, skipped = find_footage(given)
-    if Path(checkpoint).suffix.lower() == ".txt" and len(sources) > 1:
-        if list(map(Path, given)) != [Path(sources[0])]:
-            raise InputError(f"{checkpoint}: is of one footage, but {len(sources)} were given")
-        sources, skipped = sources[:1], skipped + ["video among the frames"] * len(sources[1:])
+    find = find_one_footage if Path(checkpoint).suffix.lower() == ".txt" else find_footage
+    sources, skipped = find(given)
     Outputs(out).claim()
     tracker = _open_tracker(checkpoint, **settings)
     if explain and not isinstance(getattr(tracker, "model", None), BaseTransCenter):

@@ -38,31 +38,42 @@ def find_footage(given: Sequence[str]) -> tuple[list[str], list[str]]:
     return list(sources.values()), causes
 
 
+def find_one_footage(given: Sequence[str]) -> tuple[list[str], list[str]]:
+    """As `find_footage`, for a text file of detections. A folder of frames then stands alone."""
+    (first, *others), causes = find_footage(given)
+    if others and list(map(Path, given)) != [Path(first)]:
+        raise InputError(f"a .txt of detections is of one footage, not of {1 + len(others)}")
+    return [first], causes + ["other footage in the folder"] * len(others)
+
+
 def _footage_in(top: Path) -> tuple[list[Path], dict[Path, str]]:
     """Its sequences, videos and folders of frames at any depth, and the files that are none."""
     search, is_sequence = FileSearch(top), cache(_is_one_sequence)
-    folders: dict[Path, dict[Path, str | None]] = defaultdict(dict)
+    folders: dict[Path, set[Path]] = defaultdict(set)
     for file in search.files():
-        folders[file.parent][file] = kind_of(file)
-    found, skipped = {top} if is_sequence(top) else set(), dict(search.skipped)
+        folders[file.parent].add(file)
     num_subfolders = Counter(folder.parent for folder in folders if folder != top)
-    for folder, kinds in sorted(folders.items()):
-        pictures = [file for file, kind in kinds.items() if kind == "picture"]
-        videos = [file for file, kind in kinds.items() if kind == "video"]
-        upwards = (top / above for above in next(iter(kinds)).relative_to(top).parents)
+    found = {top} if is_sequence(top) else set()
+    skipped = dict(search.skipped)
+    for folder, files in sorted(folders.items()):
+        kinds = {file: kind_of(file) for file in files}
+        pictures = {file for file in files if kinds[file] == "picture"}
+        videos = {file for file in files if kinds[file] == "video"}
+        upwards = (above for above in (folder, *folder.parents) if above not in top.parents)
         if sequences := list(filter(is_sequence, upwards)):
             found.add(sequences[-1])
-            others = kinds.keys() - pictures if pictures else videos  # the rest are its labels
+            others = files - pictures if pictures else videos  # the rest are its labels
             skipped |= dict.fromkeys(others, "in a sequence, but not its frames")
             continue
         found.update(videos)
-        skipped |= dict.fromkeys(kinds.keys() - pictures - set(videos), OTHER_KIND)
+        skipped |= dict.fromkeys(files - pictures - videos, OTHER_KIND)
         # A picture for each video or folder, or fewer, are thumbnails or covers.
         are_frames = len(pictures) > max(len(videos), num_subfolders[folder])
         if are_frames and found.isdisjoint(folder.parents):
             found.add(folder)
         else:
             skipped |= dict.fromkeys(pictures, "picture that is no frame")
+    # The video of a sequence is tracked as that sequence.
     used = set(map(_video_of, filter(is_sequence, found)))
     return (
         sorted((path for path in found if path.absolute() not in used), key=natural_order),
