@@ -20,12 +20,14 @@ import interfaces
 import operators
 import scoring
 import transcenter
+import transcenter_v2
 
 
 def all_rows(folder: Path) -> list[harness.Row]:
     rows = chain(
         detectors.rows(folder),
         transcenter.rows(),
+        transcenter_v2.rows(),
         operators.rows(),
         interfaces.rows(folder),
         scoring.rows(folder),

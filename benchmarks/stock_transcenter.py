@@ -152,6 +152,10 @@ def fuse(fusion: nn.ModuleDict, tokens: Tensor, sizes: Tensor) -> Tensor:
         x = F.interpolate(x, scale_factor=2, mode="bilinear", align_corners=True)
         if levels:
             x = x + levels.pop()
-        offset, mask = block.conv.conv_offset(x).split([18, 9], 1)
-        x = block.norm(block.conv(x, offset, mask.sigmoid())).relu_()
+        x = apply_block(block, x)
     return x
+
+
+def apply_block(block: nn.ModuleDict, x: Tensor) -> Tensor:
+    offset, mask = block.conv.conv_offset(x).split([18, 9], 1)
+    return block.norm(block.conv(x, offset, mask.sigmoid())).relu_()

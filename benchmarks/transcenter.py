@@ -45,8 +45,8 @@ def rows() -> Iterator[Row]:
     yield Row("TransCenter training, 1 x 320x512", contenders, 1, 1, floor=torch.float32)
 
 
-def our_model(**settings: Any) -> nn.Module:
-    model = MODELS.build({**read_config("transcenter_r50_mot17").model, **settings}).eval()
+def our_model(config: str = "transcenter_r50_mot17", **settings: Any) -> nn.Module:
+    model = MODELS.build({**read_config(config).model, **settings}).eval()
     for name, parameter in model.named_parameters():
         if name.endswith(("offset.weight", "offsets.weight", "attention_weights.weight")):
             parameter.data.normal_(std=parameter[0].numel() ** -0.5)
