@@ -19,7 +19,7 @@ model = dict(
         ),
     ),
     neck=dict(
-        type="ChannelMapper",
+        type="dab_mm.LevelProjections",
         in_channels=[64, 128, 320, 512],
         out_channels=256,
         kernel_size=1,

@@ -107,6 +107,7 @@ DENSE = {
     "FFN": partial(part, partial(FFN, 32, 64, act_cfg=IN_PLACE), 2, 9, 32),
     "ResNet": resnet,
     "heatmap branch": partial(part, partial(Branch, 64, 64, 2), 1, 64, 9, 10),
+    "branch with SiLU": partial(part, partial(Branch, 64, 64, 2, dict(type="SiLU")), 1, 64, 9, 10),
     "DAB-DETR": detector,
 }
 DEFORMABLE = {
@@ -227,6 +228,7 @@ HOOKS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backwar
         ("ResNet", "layer1.0"),
         ("heatmap branch", "hidden"),
         ("heatmap branch", "output"),
+        ("branch with SiLU", "activation"),
         ("deformable attention", "value_proj"),
         ("deformable layer", "ffn.layers.1"),
         ("fusion block", "norm"),

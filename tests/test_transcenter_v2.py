@@ -8,6 +8,7 @@ from helpers import build, randomised
 from hypothesis import given
 from hypothesis import strategies as st
 from mmcv.transforms import TransformBroadcaster
+from mmdet.models import ChannelMapper
 from mmdet.registry import MODELS, TRANSFORMS
 from mmdet.structures.bbox import HorizontalBoxes
 from mmengine.structures import InstanceData
@@ -16,7 +17,7 @@ from torch.testing import assert_close
 
 from dab_mm import InputError
 from dab_mm.config_files import read_config
-from dab_mm.layers import MultiScaleDeformableAttention
+from dab_mm.layers import LevelProjections, MultiScaleDeformableAttention
 from dab_mm.layers.tokens import MaskedTokens, padding_mask
 from dab_mm.tracking.displacement_targets import QueryNoise, forward_targets
 
@@ -58,7 +59,19 @@ def test_the_encoder_equals_mmdetections_with_the_authors_epsilon():
             module.eps = 1e-5
     images = torch.randn(2, 3, *SIZE)
     assert_close(ours(images), stock(images), atol=1e-4, rtol=1e-4)
-    assert_close(ours.finest_map(images), ours(images)[0])
+    with torch.no_grad():  # the activation then runs in place
+        assert_close(ours.finest_map(images), stock(images)[0], atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("settings", [{}, dict(num_outs=3), dict(act_cfg=dict(type="ReLU"))])
+def test_the_neck_equals_mmdetections(settings):
+    usual = dict(kernel_size=1, bias=True, norm_cfg=dict(type="GN", num_groups=4), act_cfg=None)
+    stock = randomised(ChannelMapper([8, 40], 32, **usual | settings))
+    ours = LevelProjections([8, 40], 32, **usual | settings)
+    ours.load_state_dict(stock.state_dict())
+    maps = [torch.randn(1, 8, 6, 8) + 3, torch.randn(1, 40, 3, 4)]
+    assert_close(ours(maps), stock(maps))
 
 
 @pytest.mark.parametrize("is_padded", [True, False])

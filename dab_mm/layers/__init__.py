@@ -23,6 +23,7 @@ from dab_mm.layers.dinov2 import DINOv2
 from dab_mm.layers.encoder import ScaledPositionEncoder, TransformerEncoder
 from dab_mm.layers.feedforward import FFN, MLP, Dropout, Linear
 from dab_mm.layers.frozen import FrozenBackbones
+from dab_mm.layers.level_projections import LevelProjections
 from dab_mm.layers.position import SinePositionalEncoding
 from dab_mm.layers.preprocessors import DetDataPreprocessor, TrackDataPreprocessor
 from dab_mm.layers.pvt import PyramidVisionTransformerV2
@@ -41,6 +42,7 @@ __all__ = [
     "Dropout",
     "FrozenBackbones",
     "ImageTokens",
+    "LevelProjections",
     "Linear",
     "ModulatedDeformConv",
     "ModulatedHWCrossAttention",

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from dab_mm.layers.cells import LazyMap, convolve_patches, window
+from dab_mm.ops.convolution import narrow_conv
 from dab_mm.ops.deformable import convolve_at, modulated_deform_conv2d
 
 TAPS = 9
@@ -18,7 +19,7 @@ class ModulatedDeformConv(nn.Conv2d):
             nn.init.zeros_(parameter)
 
     def forward(self, input: Tensor) -> Tensor:
-        offset, mask = self.conv_offset(input).split([2 * TAPS, TAPS], 1)
+        offset, mask = narrow_conv(input, self.conv_offset).split([2 * TAPS, TAPS], 1)
         return modulated_deform_conv2d(
             input, offset, mask.sigmoid(), self.weight, self.bias, padding=1
         )

@@ -12,6 +12,7 @@ from mmengine.model import BaseModule
 from torch import Tensor, nn
 
 from dab_mm.ops.attention import attend
+from dab_mm.ops.convolution import hidden_conv
 from dab_mm.ops.linear import linear
 from dab_mm.registry import MODELS
 
@@ -31,6 +32,8 @@ class PyramidVisionTransformerV2(pvt.PyramidVisionTransformerV2):
         for patch_embed, blocks, _ in self.layers:
             patch_embed.norm.eps = EMBEDDING_EPS
             for block in blocks:
+                width = block.ffn.feedforward_channels  # mmcv's subclass would not be fused
+                block.ffn.layers[1] = nn.Conv2d(width, width, 3, padding=1, groups=width)
                 if block.attn.sr_ratio > 1:
                     block.attn.norm.eps = EMBEDDING_EPS
 
@@ -79,8 +82,8 @@ def _mix(ffn: Any, cells: Tensor) -> Tensor:
     """The feed-forward network, which has a depthwise convolution before its activation."""
     expansion, depthwise, activation, dropout, reduction, _ = ffn.layers
     hidden = linear(cells, expansion.weight.flatten(1), expansion.bias)
-    hidden = dropout(activation(_convolve(hidden, depthwise)))
-    output = linear(hidden, reduction.weight.flatten(1), reduction.bias)
+    hidden = hidden_conv(hidden.permute(0, 3, 1, 2), depthwise, activation).permute(0, 2, 3, 1)
+    output = linear(dropout(hidden), reduction.weight.flatten(1), reduction.bias)
     return ffn.dropout_layer(dropout(output))
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dab_mm.layers.feedforward import Linear
-from dab_mm.ops.convolution import conv_relu
+from dab_mm.ops.convolution import hidden_conv
 from dab_mm.registry import MODELS
 
 
@@ -33,7 +33,7 @@ class TopDownNeck(nn.Module):
             if outputs:
                 coarser = F.interpolate(outputs[0], scale_factor=2.0, mode="nearest")
                 x = x + coarser[:, :, : x.shape[2], : x.shape[3]]
-            x = x + conv_relu(x, cast(nn.Conv2d, self.convs[level]))
+            x = x + hidden_conv(x, cast(nn.Conv2d, self.convs[level]))
             outputs.insert(0, _on_cells(self.norms[level], x))
         return (*outputs, F.avg_pool2d(outputs[-1], 3, stride=2, padding=1))
 

@@ -1,6 +1,6 @@
 """Convolutions with what follows them, and upsampling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch.nn.functional as F
 from mmdet.models.backbones import ResNet
@@ -10,9 +10,29 @@ from dab_mm.ops.backends import operator
 
 
 @operator
-def conv_relu(x: Tensor, conv: nn.Conv2d) -> Tensor:
-    """`conv` of `x` [B, D, H, W], then ReLU. Under autocast the result may be in float32."""
-    return F.relu(conv(x))
+def narrow_conv(x: Tensor, conv: nn.Conv2d) -> Tensor:
+    """`conv` of `x` [B, D, H, W], where it has few output channels, and an awkward number."""
+    return conv(x)
+
+
+@operator
+def hidden_conv(
+    x: Tensor, conv: nn.Conv2d, activation: Callable[[Tensor], Tensor] = F.relu
+) -> Tensor:
+    """`conv` of `x` [B, D, H, W], and its activation. Under autocast it may return float32."""
+    return activation(conv(x))
+
+
+@operator
+def conv_group_norm(x: Tensor, conv: nn.Conv2d, norm: nn.GroupNorm) -> Tensor:
+    """`conv` of `x` [B, D, H, W], then `norm`."""
+    return norm(conv(x))
+
+
+@operator
+def norm_relu(x: Tensor, norm: nn.BatchNorm2d) -> Tensor:
+    """`norm` of `x` [B, D, H, W], then ReLU."""
+    return norm(x).relu()
 
 
 @operator

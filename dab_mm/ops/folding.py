@@ -30,9 +30,15 @@ def _can_fold(module: Any) -> bool:
     if type(module) is nn.Conv2d:
         return can_fuse(module) and module.bias is None
     if type(module) is nn.BatchNorm2d:
-        is_frozen = not module.training and module.track_running_stats
-        return can_bypass(module, nn.BatchNorm2d) and module.affine and is_frozen
+        return is_frozen_norm(module)
     return type(module) in _WITHOUT_WEIGHTS
+
+
+def is_frozen_norm(norm: Any) -> bool:
+    """Whether `scale_and_shift` can stand in for this module."""
+    if not can_bypass(norm, nn.BatchNorm2d):
+        return False
+    return norm.affine and norm.track_running_stats and not norm.training
 
 
 def can_fuse(conv: Any) -> bool:

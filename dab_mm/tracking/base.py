@@ -23,31 +23,22 @@ from dab_mm.tracking.targets import STRIDE, DetectionTargets, Size, detection_ta
 CURRENT, PREVIOUS = 0, 1  # the order of the frames in a pair
 
 
-class PreviousFrame(NamedTuple):
-    """What prediction keeps of a frame for the next one."""
-
-    memory: Any  # what `_predict_frame` returned
-    track_corners: Tensor  # [N, 4], in the original frame's pixels
-    track_ids: Tensor  # [N]
-
-
 class Placement(NamedTuple):
-    """Where a frame lies in the model's input. It moves corners [N, 4] on the host."""
+    """Where a frame lies in the model's input. It moves points [N, 2] and corners [N, 4]."""
 
-    scale: Tensor  # [4]
-    origin: Tensor  # [4]
+    scale: Tensor  # [2]
+    origin: Tensor  # [2]
 
     @staticmethod
     def of(frame: DetDataSample) -> "Placement":
-        scale = torch.tensor([*frame.scale_factor] * 2, dtype=torch.float32)
-        origin = torch.tensor([*content_box(frame)[:2]] * 2, dtype=torch.float32)
-        return Placement(scale, origin)
+        scale = torch.tensor(frame.scale_factor, dtype=torch.float32)
+        return Placement(scale, torch.tensor(content_box(frame)[:2], dtype=torch.float32))
 
-    def to_input(self, corners: Tensor) -> Tensor:
-        return corners * self.scale + self.origin
+    def to_input(self, points: Tensor) -> Tensor:
+        return (points.reshape(-1, 2) * self.scale + self.origin).view_as(points)
 
-    def to_frame(self, corners: Tensor) -> Tensor:
-        return (corners - self.origin) / self.scale
+    def to_frame(self, points: Tensor) -> Tensor:
+        return ((points.reshape(-1, 2) - self.origin) / self.scale).view_as(points)
 
 
 class BaseTransCenter(BaseNetwork, BaseMOTModel):
@@ -74,7 +65,7 @@ class BaseTransCenter(BaseNetwork, BaseMOTModel):
         self.test_cfg = {"max_per_img": 300, "score_thr": 0.1, **(test_cfg or {})}
         self._has_warned = False
         self._frame_counter = FrameCounter()
-        self._previous: PreviousFrame | None = None
+        self._previous: Any = None
 
     def _frames_of(
         self, pairs: list[TrackDataSample]
@@ -114,21 +105,15 @@ class BaseTransCenter(BaseNetwork, BaseMOTModel):
         """
         for images, video in zip(inputs, data_samples, strict=True):
             for image, frame in zip(images, video.video_data_samples, strict=True):
-                self._track_frame(image[None], frame)
+                if self._frame_counter.advance(frame) == 0:  # it starts a clip
+                    self._previous = None
+                with self.autocast(image):
+                    self._previous = self._track_frame(image[None], frame, self._previous)
         return data_samples
 
-    def _track_frame(self, image: Tensor, frame: DetDataSample) -> None:
-        starts_clip = self._frame_counter.advance(frame) == 0
-        with self.autocast(image):
-            memory = self._predict_frame(image, frame, None if starts_clip else self._previous)
-        tracks = frame.pred_track_instances = self.tracker.track(data_sample=frame)
-        self._previous = PreviousFrame(memory, tracks.bboxes.clone(), tracks.instances_id.clone())
-
     @abstractmethod
-    def _predict_frame(
-        self, image: Tensor, frame: DetDataSample, previous: PreviousFrame | None
-    ) -> Any:
-        """Give `frame` all that the tracker reads. Returns the memory that the next frame needs."""
+    def _track_frame(self, image: Tensor, frame: DetDataSample, previous: Any) -> Any:
+        """Detect and track in `image` [1, 3, H, W]. Returns the next frame's `previous`."""
 
     def _find_objects(self, features: Tensor) -> tuple[Tensor, InstanceData, Tensor]:
         """From `features` [1, D, h, w] to logits [C, h, w], detections, and their cells [N, 2]."""

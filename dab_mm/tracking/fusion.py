@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from dab_mm.layers import ModulatedDeformConv
 from dab_mm.layers.cells import LazyMap
-from dab_mm.ops.convolution import upsample
+from dab_mm.ops.convolution import norm_relu, upsample
 from dab_mm.ops.memory import recomputed
 from dab_mm.registry import MODELS
 
@@ -40,7 +40,7 @@ class FusionBlock(nn.Module):
         return LazyMap(x.size, compute)
 
     def _activate(self, convolved: Tensor) -> Tensor:
-        return self.norm(convolved).relu()
+        return norm_relu(convolved, self.norm)
 
 
 @MODELS.register_module()
@@ -81,7 +81,7 @@ class DeformableFusion(nn.Module):
     def _merge(self, levels: Sequence[Tensor]) -> Tensor:
         *finer, fused = levels
         for level, block in zip(reversed(finer), reversed(self.blocks), strict=False):
-            fused = block(upsample(fused, level.shape[2:]) + level)
+            fused = block(upsample(fused, level.shape[2:]).add_(level))
         return fused
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from dab_mm.layers.cells import convolve_patches, patches
 from dab_mm.layers.feedforward import build_activation
-from dab_mm.ops.convolution import conv_relu
+from dab_mm.ops.convolution import hidden_conv
 from dab_mm.ops.transfer import upload, without_blocking_uploads
 from dab_mm.registry import MODELS, PartConfig
 from dab_mm.tracking.targets import STRIDE, DetectionTargets, ObjectTargets
@@ -62,9 +62,7 @@ class Branch(nn.Module):
         if x.dim() == 3:
             hidden = self.activation(convolve_patches(x, self.hidden))
             return self._project(hidden[:, :, None, None]).flatten(1)
-        if isinstance(self.activation, nn.ReLU):
-            return self._project(conv_relu(x, self.hidden))
-        return self._project(self.activation(self.hidden(x)))
+        return self._project(hidden_conv(x, self.hidden, self.activation))
 
     def _project(self, hidden: Tensor) -> Tensor:
         # In bfloat16, the cells at the top of a peak would tie, and each would be a detection.

@@ -1,6 +1,7 @@
 """TransCenter (Xu et al., arXiv 2103.15145): objects as centres, tracked by their displacement."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from mmdet.structures import DetDataSample, TrackDataSample
@@ -18,12 +19,18 @@ from dab_mm.tracking.base import (
     PREVIOUS,
     BaseTransCenter,
     Placement,
-    PreviousFrame,
     centres_of,
     pair_paddings,
 )
 from dab_mm.tracking.displacement_targets import Noise, backward_targets, heatmap_of
 from dab_mm.tracking.targets import STRIDE, on_device_of
+
+
+class _PreviousFrame(NamedTuple):
+    """What prediction keeps of a frame for the next one."""
+
+    memory: PyramidTokens
+    track_corners: Tensor  # [N, 4], in the original frame's pixels
 
 
 @MODELS.register_module()
@@ -160,19 +167,17 @@ class TransCenter(BaseTransCenter, Network):
             layer_maps.append((detection_map, tracking_map))
         return layer_maps
 
-    def _predict_frame(
-        self, image: Tensor, frame: DetDataSample, previous: PreviousFrame | None
-    ) -> PyramidTokens:
+    def _track_frame(
+        self, image: Tensor, frame: DetDataSample, previous: _PreviousFrame | None
+    ) -> _PreviousFrame:
         placement = Placement.of(frame)
         memory = self.encode(image, padding_mask(image, [frame]))
-        if previous is None:  # the frame is paired with itself
-            logits, detections = self._detect(memory, memory, torch.zeros(0, 4))
-        else:
-            previous_corners = placement.to_input(previous.track_corners)
-            logits, detections = self._detect(memory, previous.memory, previous_corners)
-        self._set_detections(frame, logits, detections)
-        frame.pred_instances.displacements /= placement.scale[:2]
-        return memory
+        previous = previous or _PreviousFrame(memory, torch.zeros(0, 4))  # paired with itself
+        previous_corners = placement.to_input(previous.track_corners)
+        self._set_detections(frame, *self._detect(memory, previous.memory, previous_corners))
+        frame.pred_instances.displacements /= placement.scale
+        frame.pred_track_instances = self.tracker.track(data_sample=frame)
+        return _PreviousFrame(memory, frame.pred_track_instances.bboxes.clone())
 
     def _detect(
         self, memory: PyramidTokens, previous_memory: PyramidTokens, previous_corners: Tensor

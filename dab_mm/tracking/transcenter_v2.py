@@ -1,6 +1,7 @@
 """TransCenter v2 and Lite (Xu et al., TPAMI 2022): dense detection, and a query for each track."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from mmdet.models.necks import ChannelMapper
@@ -20,11 +21,33 @@ from dab_mm.tracking.base import (
     PREVIOUS,
     BaseTransCenter,
     Placement,
-    PreviousFrame,
     centres_of,
 )
 from dab_mm.tracking.displacement_targets import QueryNoise, forward_targets
 from dab_mm.tracking.targets import STRIDE, Size, on_device_of
+
+
+class Queries(NamedTuple):
+    """Q objects of the previous frame."""
+
+    centres: Tensor  # [B, Q, 2], in cells
+    points: Tensor  # [B, Q, 2]: the centres, moved onto the map, as shares of it
+    features: Tensor  # [B, Q, D]: the finest level there
+
+    @staticmethod
+    def at(centres: Tensor, level: Tensor, size: Size) -> "Queries":
+        """From the finest `level` [B, D, h, w], and `centres` on a map of `size`."""
+        sides = widths_and_heights([size], centres)
+        points = centres.clamp(min=0).minimum(sides - 1) / sides
+        return Queries(centres, points, sample_map(level, points))
+
+
+class _PreviousTracks(NamedTuple):
+    """What prediction keeps of a frame for the next one."""
+
+    ids: Tensor  # [N]
+    centres: Tensor  # [N, 2], in the original frame's pixels
+    queries: Queries
 
 
 @MODELS.register_module()
@@ -100,16 +123,15 @@ class TransCenterV2(BaseTransCenter):
             targets = on_device_of(inputs, self._detection_targets(frames, size))
             max_objects = self.train_cfg["max_objects"]
             noise = QueryNoise(**self.train_cfg["noise"])
-            queries = on_device_of(
+            previous_centres, gt_displacement, is_supervised, query_padding = on_device_of(
                 inputs, forward_targets(frames, previous_frames, size, max_objects, noise)
             )
-            memory = self._memory(levels, padding_mask(inputs[:, CURRENT], frames))
-            displacement = self._displace(
-                queries.previous_centres, size, previous_level, memory, queries.padding
-            )
+            queries = Queries.at(previous_centres, previous_level, size)
+            padding = padding_mask(inputs[:, CURRENT], frames)
+            displacement = self._displace(queries, size, levels, padding, query_padding)
             losses = self.bbox_head.loss([features], targets)
             return losses | self.bbox_head.displacement_loss(
-                [displacement], queries.displacement, queries.is_supervised
+                [displacement], gt_displacement, is_supervised
             )
 
     def _forward(
@@ -134,9 +156,8 @@ class TransCenterV2(BaseTransCenter):
             levels = self.extract_feat(images)
             features = self.fusion(levels)
             size = features.shape[2], features.shape[3]
-            previous_level = self._finest_level(inputs[:, PREVIOUS])
-            memory = self._memory(levels, padding)
-            displacement = self._displace(previous_centres, size, previous_level, memory)
+            queries = Queries.at(previous_centres, self._finest_level(inputs[:, PREVIOUS]), size)
+            displacement = self._displace(queries, size, levels, padding)
             return {**self.bbox_head(features), "displacement": displacement, "features": features}
 
     @torch.no_grad()
@@ -146,30 +167,24 @@ class TransCenterV2(BaseTransCenter):
             return self.neck.convs[0](self.backbone.finest_map(images))
         return self.extract_feat(images)[0]
 
-    def _memory(self, levels: Sequence[Tensor], padding: Tensor | None) -> MaskedTokens:
-        """What the decoder reads. Its loss doesn't train the backbone or the neck."""
-        attended = [level.detach() for level in levels[: self.decoder.num_levels]]
-        return MaskedTokens.from_maps(attended, padding)
-
     def _displace(
         self,
-        centres: Tensor,
+        queries: Queries,
         size: Size,
-        previous_level: Tensor,
-        memory: MaskedTokens,
+        levels: Sequence[Tensor],
+        padding: Tensor | None,
         query_padding: Tensor | None = None,
     ) -> Tensor:
-        """How far the objects at `centres` [B, Q, 2] have moved, in cells of a map of `size`."""
-        sides = widths_and_heights([size], centres)
-        points = centres.clamp(min=0).minimum(sides - 1) / sides
-        previous_features = sample_map(previous_level, points)
-        queries = self.tracking_queries(previous_features)
-        decoded = self.decoder(queries, points, memory, query_padding)
-        return self.displacement_head(decoded, previous_features, (centres / sides).clamp(0, 1))
+        """How far the objects have moved, [B, Q, 2]. No gradient of it reaches the `levels`."""
+        attended = [level.detach() for level in levels[: self.decoder.num_levels]]
+        memory = MaskedTokens.from_maps(attended, padding)
+        content = self.tracking_queries(queries.features)
+        decoded = self.decoder(content, queries.points, memory, query_padding)
+        return self.displacement_head(decoded, queries.features, _shares(queries.centres, size))
 
-    def _predict_frame(
-        self, image: Tensor, frame: DetDataSample, previous: PreviousFrame | None
-    ) -> Tensor:
+    def _track_frame(
+        self, image: Tensor, frame: DetDataSample, previous: _PreviousTracks | None
+    ) -> _PreviousTracks:
         """Also sets `frame.track_displacements`, a row for each of the previous frame's tracks:
         its `instances_id`, `previous_centres` and `displacements`, in the frame's own pixels.
         """
@@ -177,26 +192,35 @@ class TransCenterV2(BaseTransCenter):
         features = self.fusion(levels)
         size = self._map_size(image, features)
         logits, detections, _ = self._find_objects(features)
-        points = centres_of(detections.bboxes) / (STRIDE * widths_and_heights([size], logits))
-        detections.embeddings = sample_map(features, points.clamp(0, 1)[None])[0].float()
+        points = _shares(centres_of(detections.bboxes) / STRIDE, size)
+        detections.embeddings = sample_map(features, points[None])[0].float()
 
-        if previous is None:
-            previous = PreviousFrame(None, torch.zeros(0, 4), torch.zeros(0, dtype=torch.long))
+        ids, previous_centres = torch.zeros(0, dtype=torch.long), torch.zeros(0, 2)
+        moved_centres = previous_centres
         placement = Placement.of(frame)
-        centres = moved_centres = centres_of(placement.to_input(previous.track_corners))
-        if len(centres):
-            last_pixel = torch.tensor(image.shape[:1:-1]) - 1
-            cells = upload(centres.clamp(min=0).minimum(last_pixel)[None] / STRIDE, logits)
-            memory = self._memory(levels, padding_mask(image, [frame]))
-            displacement = self._displace(cells, size, previous.memory, memory)
-            moved_centres = (STRIDE * (cells + displacement))[0].cpu()
-            if not moved_centres.isfinite().all():
-                raise not_finite([frame])
+        if previous and len(previous.ids):
+            ids, previous_centres, queries = previous
+            displacement = self._displace(queries, size, levels, padding_mask(image, [frame]))
+            moved_cells = (queries.centres + displacement)[0].cpu()
+            moved_centres = placement.to_frame(STRIDE * moved_cells)
+        if not moved_centres.isfinite().all():
+            raise not_finite([frame])
 
         self._set_detections(frame, logits, detections)
         frame.track_displacements = InstanceData(
-            instances_id=previous.track_ids,
-            previous_centres=centres_of(previous.track_corners),
-            displacements=(moved_centres - centres) / placement.scale[:2],
+            instances_id=ids,
+            previous_centres=previous_centres,
+            displacements=moved_centres - previous_centres,
         )
-        return levels[0]
+        tracks = frame.pred_track_instances = self.tracker.track(data_sample=frame)
+
+        centres = centres_of(tracks.bboxes)
+        last_pixel = torch.tensor([image.shape[3], image.shape[2]]) - 1
+        cells = placement.to_input(centres).clamp(min=0).minimum(last_pixel) / STRIDE
+        queries = Queries.at(upload(cells[None], logits), levels[0], size)
+        return _PreviousTracks(tracks.instances_id.clone(), centres, queries)
+
+
+def _shares(cells: Tensor, size: Size) -> Tensor:
+    """From positions [..., 2] on a map of `size` to shares of its sides, from 0 to 1."""
+    return (cells / widths_and_heights([size], cells)).clamp(0, 1)

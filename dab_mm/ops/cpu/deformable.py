@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from inspect import unwrap
 
+import torch
 from torch import Tensor
 
 from dab_mm.ops import deformable
@@ -40,7 +41,10 @@ class _ConvInParts(Kernel):
         output = empty(mask, *mask.shape[:2], len(matrix))
         for image, rows, arguments in self._parts(value, points, mask, matrix):
             samples = gather_kernel.gather(*arguments).view(-1, matrix.shape[1])
-            output[image, rows] = linear(samples, matrix)
+            if support.USE_OWN_PRODUCT and support.compute_dtype(samples) == torch.float32:
+                product(samples, matrix.T, out=output[image, rows])
+            else:
+                output[image, rows] = linear(samples, matrix)
         return output
 
     def backward(

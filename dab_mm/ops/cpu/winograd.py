@@ -36,7 +36,7 @@ def is_faster(x: Tensor, weight: Tensor) -> bool:
     """Whether `convolve` supports these, and there are enough pixels to repay the transforms."""
     outputs, inputs = weight.shape[:2]
     is_3x3 = weight.shape[2:] == (3, 3)
-    fills_vectors = outputs % _CHANNEL_MULTIPLE == 0 and inputs % _CHANNEL_MULTIPLE == 0
+    fills_vectors = outputs % LANES == 0 and inputs % _CHANNEL_MULTIPLE == 0
     is_large = x.numel() // x.shape[1] >= max(outputs, inputs)
     return x.dtype == torch.float32 and is_3x3 and fills_vectors and is_large
 
