@@ -29,6 +29,7 @@ def rows() -> Iterator[Row]:
             f"{name} frame, 640x1088, {TRACKS} tracks",
             {OURS: partial(our_frames, version), "stock parts": partial(stock_frames, version)},
             steps=3,
+            tolerance=1e-3,
             floor=torch.float32,
         )
     version_1 = partial(transcenter.our_frames, TRACKS, "fp32", compared=0)
@@ -47,9 +48,9 @@ def our_model(version: str) -> nn.Module:
     return model
 
 
-def compared(scores: Tensor, centres: Tensor, moved_centres: Tensor) -> Outputs:
-    """The centres are in cells. Nearly equal peaks change places, so all are sorted."""
-    return [scores, centres.sort(0).values, moved_centres.sort(0).values][: 2 + len(moved_centres)]
+def compared(scores: Tensor, centres: Tensor, displacements: Tensor) -> Outputs:
+    """In cells. Nearly equal peaks change places, so all are sorted. Frame 1 has no tracks."""
+    return [x.sort(0).values for x in (scores, centres, displacements) if len(x)]
 
 
 def our_frames(version: str, device: str = "cpu") -> Steps:
@@ -60,8 +61,7 @@ def our_frames(version: str, device: str = "cpu") -> Steps:
         model.predict(image[None], [TrackDataSample(video_data_samples=[sample])])
         found, moved = sample.pred_instances, sample.track_displacements
         centres = (found.bboxes[:, :2] + found.bboxes[:, 2:]) / 2
-        moved_centres = moved.previous_centres + moved.displacements
-        return compared(found.scores, centres / STRIDE, moved_centres / STRIDE)
+        return compared(found.scores, centres / STRIDE, moved.displacements / STRIDE)
 
     return (partial(step, image) for image in cycle(transcenter.two_frames(FRAME).to(device)))
 
@@ -81,7 +81,8 @@ def stock_frames(version: str, device: str = "cpu") -> Steps:
         is_peak = heatmap == torch.max_pool2d(heatmap, 3, 1, 1)
         scores, best = (heatmap * is_peak).flatten().topk(TRACKS)
         cells = torch.stack([best % heatmap.shape[3], best // heatmap.shape[3]], 1)
+        displacements = queries + displacement - centres
         centres = cells + offsets.flatten(2)[0, :, best].T
-        return compared(scores, centres, queries + displacement)
+        return compared(scores, centres, displacements)
 
     return (partial(step, image) for image in cycle(transcenter.two_frames(FRAME).to(device)))

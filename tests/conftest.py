@@ -77,7 +77,7 @@ def moving_shapes(tmp_path_factory):
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     """From a config's name to a checkpoint of its narrowed model, with random weights."""
-    from helpers import build, randomised, small_config
+    from helpers import build, grow_boxes, randomised, small_config
     from mmengine.registry import init_default_scope
 
     from dab_mm.checkpoints import native
@@ -88,8 +88,7 @@ def checkpoints(tmp_path_factory):
         torch.manual_seed(0)
         cfg, path = small_config(name), tmp_path_factory.mktemp(name) / "model.pth"
         weights = randomised(build(cfg)).state_dict()
-        if (size := weights.get("bbox_head.box.size.output.bias")) is not None:
-            size += 10  # a box without area is not tracked
+        grow_boxes(weights)
         native.write(path, weights, cfg.to_dict(), ("circle", "square", "triangle"))
         return path
 

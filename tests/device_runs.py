@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import simulated_device
 import torch
-from helpers import build, randomised, saved, shrunk, small_config
+from helpers import build, grow_boxes, randomised, saved, shrunk, small_config
 from mmengine.device import get_device
 from mmengine.hooks import CheckpointHook
 from shortcuts import skip_chores
@@ -31,7 +31,7 @@ from dab_mm.data.config_parts import STAGES, dicts_in
 from dab_mm.data.images import images_in
 from dab_mm.data.media import open_media
 from dab_mm.data.shapes import CLASSES, write_moving_shapes, write_shapes
-from dab_mm.layers.network import Network
+from dab_mm.layers.network import BaseNetwork
 from dab_mm.training.config import Options
 from dab_mm.training.loop import seed_all
 from dab_mm.training.runner import Runner
@@ -89,8 +89,7 @@ def _config(name):
 def _weights(name, cfg):
     torch.manual_seed(0)
     weights = randomised(build(cfg)).state_dict()
-    if "tracker" in cfg.model:  # a box without area is not tracked
-        weights["bbox_head.box.size.output.bias"] += 10
+    grow_boxes(weights)
     if name in CONTENT_BY_RANK:
         content = weights[CONTENT_BY_RANK[name]]
         content[1:] = content[0]
@@ -249,7 +248,7 @@ def count_a_tracked_frame(case):
 
 def train_through_overflows(case, work_dir):
     """In float16, the gradients of step 1 overflow, and so do the features of step 3."""
-    steps, extract_feat = count(1), Network.extract_feat
+    steps, extract_feat = count(1), BaseNetwork.extract_feat
 
     def overflowing(model, images):
         is_trained = model.training and torch.is_grad_enabled()
@@ -258,7 +257,7 @@ def train_through_overflows(case, work_dir):
     scale = dict(init_scale=2.0**30, backoff_factor=2.0**-30)
     settings = {"train_cfg.val_interval": 4}
     settings |= {f"optim_wrapper.loss_scale.{name}": value for name, value in scale.items()}
-    with patch.object(Network, "extract_feat", overflowing):
+    with patch.object(BaseNetwork, "extract_feat", overflowing):
         return case.train(work_dir, 4, "--amp", **settings)
 
 

@@ -61,6 +61,8 @@ def small_config(name):
     """Any of our configs for 64-pixel images and 3 classes, reporting all that it finds."""
     cfg = read_config(name)
     set_short_side(cfg, 64)
+    if name.startswith(("transcenter_v2", "transcenter_lite")):
+        narrow_v2(cfg.model)
     if "tracker" in cfg.model:
         cfg.model.test_cfg.update(score_thr=0, max_per_img=5)
         cfg.model.tracker.update(score_thr=0, birth_thr=0, confirm_frames=1)
@@ -71,6 +73,21 @@ def small_config(name):
     _replace(shrunk(cfg).model, in_channels=in_channels, num_layers=2)
     _replace(cfg.model.neck, num_groups=4)
     return cfg
+
+
+def narrow_v2(model):
+    _replace(model, embed_dims=32, feedforward_channels=48, num_groups=4, num_classes=3)
+    _replace(model, hidden_dims=16, hidden_channels=16)
+    model.backbone.update(embed_dims=8, num_layers=[1] * 4, drop_path_rate=0, init_cfg=None)
+    model.neck.update(in_channels=[8, 16, 40, 64], out_channels=32)
+    model.fusion.out_channels, model.decoder.num_layers = 16, 2
+
+
+def grow_boxes(weights):
+    """Of a TransCenter: a box without area is not tracked."""
+    for branch in ("size", "shared"):
+        if (bias := weights.get(f"bbox_head.box.{branch}.output.bias")) is not None:
+            bias[-2:] += 10
 
 
 def _with_small_frozen_backbones(cfg):

@@ -71,6 +71,21 @@ def test_transcenter(checkpoints, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["transcenter_v2_mot17", "transcenter_lite_mot17"])
+@torch.no_grad()
+def test_transcenter_v2(checkpoints, name, tmp_path):
+    session, model = exported(checkpoints(name), tmp_path), load_model(checkpoints(name))
+    for (images, _, padding), num_tracks in zip(map(inputs_of, BATCHES), (4, 1, 30), strict=True):
+        centres = 12 * torch.rand(len(images), num_tracks, 2)
+        others = dict(previous_centres=centres, padding=padding)
+        expected = model(torch.stack([images, images.flip(2)], 1), mode="tensor", **others)
+        inputs = dict(images=images, previous_images=images.flip(2), **others)
+        found = session.run(list(expected), {name: x.numpy() for name, x in inputs.items()})
+        for output, wanted in zip(found, expected.values(), strict=True):
+            np.testing.assert_allclose(output, wanted, atol=1e-3)
+
+
+@pytest.mark.slow
 def test_a_file_that_disagrees_is_not_kept(checkpoints, tmp_path, monkeypatch):
     run = onnxruntime.InferenceSession.run
     spoiled = lambda *arguments: [output * 1.01 for output in run(*arguments)]  # noqa: E731

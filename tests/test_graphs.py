@@ -19,13 +19,14 @@ each_network = pytest.mark.parametrize(
         "dab_deformable_detr_r50",
         "dab_detr_finetune",
         "transcenter_demo",
+        pytest.param("transcenter_v2_mot17", marks=pytest.mark.slow),
     ],
 )
 
 
 def network(name):
     cfg = small_config(name)
-    if cfg.model.backbone.depth == 50:
+    if cfg.model.backbone.get("depth") == 50:
         cfg.model.backbone.stage_blocks = (1, 1, 1, 1)
     return graph_of(randomised(build(cfg))).eval()
 

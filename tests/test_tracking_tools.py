@@ -42,7 +42,13 @@ def trained(moving_shapes, tmp_path_factory):
     return work_dir / "model.pth"
 
 
-@pytest.mark.parametrize("name", [path.stem for path in CONFIG_DIR.glob("transcenter_*.py")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow if "_v2_" in name or "_lite_" in name else ())
+        for name in (path.stem for path in CONFIG_DIR.glob("transcenter_*.py"))
+    ],
+)
 def test_each_config_builds_our_model(name):
     assert isinstance(build(read_config(name)), BaseTransCenter)
 

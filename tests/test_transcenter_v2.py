@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import build, randomised
+from helpers import build, narrow_v2, randomised
 from hypothesis import given
 from hypothesis import strategies as st
 from mmcv.transforms import TransformBroadcaster
@@ -12,11 +12,13 @@ from mmdet.models import ChannelMapper
 from mmdet.registry import MODELS, TRANSFORMS
 from mmdet.structures.bbox import HorizontalBoxes
 from mmengine.structures import InstanceData
+from reference import cases
 from test_transcenter import MAP, SIZE, labelled, pairs, video
 from torch.testing import assert_close
 
 from dab_mm import InputError
 from dab_mm.config_files import read_config
+from dab_mm.data.config_parts import datasets_of, dicts_in, image_sizes
 from dab_mm.layers import LevelProjections, MultiScaleDeformableAttention
 from dab_mm.layers.tokens import MaskedTokens, padding_mask
 from dab_mm.tracking.displacement_targets import QueryNoise, forward_targets
@@ -25,7 +27,7 @@ NO_NOISE = QueryNoise(0, 0)
 VERSIONS = ["v2", "lite"]
 RESNET = dict(_delete_=True, type="dab_mm.ResNet", depth=18, base_channels=8)
 BACKBONES = dict(
-    pvt={"backbone": dict(embed_dims=8, num_layers=[1] * 4), "neck.in_channels": [8, 16, 40, 64]},
+    pvt={},
     resnet={"backbone": RESNET, "neck.in_channels": [8, 16, 32, 64]},
     coarse_resnet={
         "backbone": dict(RESNET, out_indices=(1, 2, 3)),
@@ -37,13 +39,7 @@ BACKBONES = dict(
 
 def small_model(version="v2", backbone="pvt", **settings):
     cfg = read_config(f"transcenter_{version}_mot17")
-    model, layer = cfg.model, cfg.model.decoder.layer_cfg
-    for part in filter(None, (layer.self_attn_cfg, layer.cross_attn_cfg, layer.ffn_cfg)):
-        part.embed_dims = 32
-    model.backbone.init_cfg, model.decoder.num_layers = None, 2
-    model.neck.update(out_channels=32, norm_cfg=dict(type="GN", num_groups=4))
-    model.fusion.out_channels = 16
-    model.bbox_head.update(hidden_channels=16, num_classes=2)
+    narrow_v2(cfg.model)
     for changes in (BACKBONES[backbone], settings):
         cfg.merge_from_dict({f"model.{path}": value for path, value in changes.items()})
     return randomised(build(cfg))
@@ -106,6 +102,7 @@ class KeepsAll:
 @pytest.mark.parametrize(
     ("version", "backbone"), [("v2", "pvt"), ("lite", "resnet"), ("v2", "coarse_resnet")]
 )
+@torch.no_grad()
 def test_cached_sparse_inference_equals_the_dense_form(version, backbone):
     model = small_model(version, backbone, test_cfg=dict(score_thr=0, max_per_img=40)).eval()
     model.tracker = KeepsAll()
@@ -131,7 +128,8 @@ def test_cached_sparse_inference_equals_the_dense_form(version, backbone):
 
         logits = dense.pop("heatmap_logits")[0]
         is_peak = logits == torch.max_pool2d(logits, 3, 1, 1)
-        scores, best = logits[is_peak].sigmoid().topk(min(40, is_peak.sum()))
+        ranking = logits[is_peak].sigmoid().sort(descending=True, stable=True)
+        scores, best = ranking.values[:40], ranking.indices[:40]
         labels, y, x = is_peak.nonzero()[best].T
         at = {name: output[0, :, y, x].T for name, output in dense.items()}
         centres = torch.stack([x, y], 1) + at["subcell_offset"] + at["box_offset"]
@@ -233,6 +231,44 @@ def test_a_map_of_another_stride_is_refused():
     model = small_model(backbone="coarse_resnet", **{"fusion.doubles_size": False})
     with pytest.raises(InputError, match="needs a stride of 4"):
         model(torch.randn(2, 2, 3, *SIZE), pairs(), mode="loss")
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize(
+    ("stage", "rate", "epochs", "drop", "batch", "norm", "objects", "blur"),
+    [
+        ("coco_person", 2e-4, 50, 40, 16, 0.1, 300, 0),
+        ("crowdhuman", 2e-5, 50, 40, 16, 0.1, 500, 0),
+        ("mot17_public", 2e-5, 50, 40, 8, 35, 300, 0.1),
+        ("mot20_public", 2e-5, 50, 40, 8, 35, 500, 0.1),
+        ("mot17_crowdhuman", 2e-4, 150, 100, 8, 35, 500, 0.1),
+        ("mot20_crowdhuman", 2e-4, 150, 100, 8, 35, 500, 0.1),
+    ],
+)
+def test_each_stage_has_the_authors_recipe(
+    version, stage, rate, epochs, drop, batch, norm, objects, blur
+):
+    cfg = read_config(f"transcenter_{version}_{stage}")
+    assert (cfg.optim_wrapper.optimizer.lr, cfg.optim_wrapper.clip_grad.max_norm) == (rate, norm)
+    assert (cfg.train_cfg.max_epochs, cfg.param_scheduler[0].milestones) == (epochs, [drop])
+    assert (cfg.auto_scale_lr.base_batch_size, cfg.model.train_cfg.max_objects) == (batch, objects)
+    datasets = datasets_of(cfg, "train")
+    sizes = image_sizes([datasets, datasets_of(cfg, "test")])
+    assert set(sizes) == {(1088, 640 if version == "v2" else 608)}
+    blurs = [step.prob for step in dicts_in(datasets) if step.get("type") == "dab_mm.RandomBlur"]
+    assert blurs == [blur] * len(datasets)
+
+
+def test_the_encoder_starts_from_its_authors_file_or_not_at_all(tmp_path):
+    prefix, path = "transformer.pvt_encoder.", tmp_path / "pvt_v2_b0.pth"
+    weights = cases.checkpoint("transcenter_v2_lite")["model"]
+    torch.save({name.removeprefix(prefix): x for name, x in weights.items()}, path)
+    config = read_config("transcenter_lite_mot17").model.backbone
+    config.init_cfg.checkpoint = str(path)
+    (encoder := MODELS.build(config)).init_weights()
+    assert_close(encoder.layers[3][2].weight.data, weights[f"{prefix}norm4.weight"])
+    with pytest.raises(InputError, match="doesn't fit"):
+        MODELS.build({**config, "embed_dims": 8}).init_weights()
 
 
 def augmented(frames, *steps):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dab_mm.detection.detector import TransformerDetector
-from dab_mm.tracking import TransCenter
+from dab_mm.tracking import TransCenter, TransCenterV2
 from dab_mm.tracking.targets import STRIDE
 
 
@@ -42,9 +42,35 @@ class TransCenterGraph(nn.Module):
         }
 
 
-def graph_of(model: TransformerDetector | TransCenter) -> DetectorGraph | TransCenterGraph:
+class TransCenterV2Graph(nn.Module):
+    def __init__(self, model: TransCenterV2) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self, images: Tensor, previous_images: Tensor, previous_centres: Tensor, padding: Tensor
+    ) -> dict[str, Tensor]:
+        pairs = torch.stack([images, previous_images], 1)
+        return self.model(pairs, mode="tensor", previous_centres=previous_centres, padding=padding)
+
+    def example(self, batch: int, height: int, width: int) -> dict[str, Tensor]:
+        num_tracks = 2 * batch + 3  # so that it differs between two examples
+        map_sides = torch.tensor([width, height]) / STRIDE
+        return {
+            "images": torch.randn(batch, 3, height, width),
+            "previous_images": torch.randn(batch, 3, height, width),
+            "previous_centres": torch.rand(batch, num_tracks, 2) * map_sides,
+            "padding": _padding(batch, height, width),
+        }
+
+
+def graph_of(
+    model: TransformerDetector | TransCenter | TransCenterV2,
+) -> DetectorGraph | TransCenterGraph | TransCenterV2Graph:
     """`model` as a function from tensors to tensors, to export or to compile."""
-    return TransCenterGraph(model) if isinstance(model, TransCenter) else DetectorGraph(model)
+    if isinstance(model, TransformerDetector):
+        return DetectorGraph(model)
+    return TransCenterGraph(model) if isinstance(model, TransCenter) else TransCenterV2Graph(model)
 
 
 def _padding(batch: int, height: int, width: int) -> Tensor:

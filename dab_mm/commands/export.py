@@ -16,7 +16,7 @@ from dab_mm.data.config_parts import datasets_of, dicts_in
 from dab_mm.detection.detector import TransformerDetector
 from dab_mm.errors import InputError
 from dab_mm.outputs import Outputs
-from dab_mm.tracking import TransCenter
+from dab_mm.tracking import TransCenter, TransCenterV2
 
 TRACED_SHAPE, CHECKED_SHAPE = (2, 352, 416), (3, 264, 328)  # batch, height, width
 TOLERANCE = 1e-3  # of an output's largest value
@@ -32,7 +32,7 @@ def _write_and_check(checkpoint: str, out: Path, config: str | None) -> float:
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("exporting needs more packages: pip install onnx onnxruntime onnxscript")
     model = load_model(checkpoint, config, device="cpu")
-    if not isinstance(model, TransformerDetector | TransCenter):
+    if not isinstance(model, TransformerDetector | TransCenter | TransCenterV2):
         raise InputError(f"{checkpoint}: its {type(model).__name__} is not one of dab-mm's models")
     graph = graph_of(model)
     with torch.no_grad(), torch.random.fork_rng([]):

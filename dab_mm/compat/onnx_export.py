@@ -20,13 +20,13 @@ def export_onnx(
     metadata: Mapping[str, str],
     path: Path,
 ) -> None:
-    """Each input's first axis and last two stay free."""
+    """Each input's first axis and last two stay free, except for an axis of (x, y)."""
     if not hasattr(torch.export.Dim, "DYNAMIC"):
         raise InputError(f"exporting needs PyTorch 2.6 or newer, not {torch.__version__}")
-    free = {
-        name: dict.fromkeys((0, x.dim() - 2, x.dim() - 1), torch.export.Dim.DYNAMIC)
-        for name, x in example.items()
-    }
+    free = {}
+    for name, x in example.items():
+        axes = (0, 1) if x.shape[-1] == 2 else (0, x.dim() - 2, x.dim() - 1)
+        free[name] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
