@@ -40,7 +40,7 @@ def rows() -> Iterator[Row]:
 def our_model(version: str) -> nn.Module:
     model = transcenter.our_model(
         f"transcenter_{version}_mot17",
-        tracker=dict(score_thr=0.0, birth_thr=0.0),
+        tracker=dict(association="v2_mot17", score_thr=0.0, birth_thr=0.0),
         test_cfg=dict(score_thr=0.0, max_per_img=TRACKS),
     )
     size_branch = list(model.bbox_head.box.values())[-1]

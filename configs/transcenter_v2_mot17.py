@@ -42,7 +42,14 @@ model = dict(
         ),
     ),
     displacement_head=dict(type="dab_mm.DisplacementHead", hidden_dims=256, joined_dims=64),
-    tracker=dict(type="dab_mm.TransCenterTracker", score_thr=0.3, birth_thr=0.4),
+    tracker=dict(
+        type="dab_mm.TransCenterTracker",
+        association="v2_mot17",
+        score_thr=0.3,
+        birth_thr=0.4,
+        match_thr=0.1,
+        wake_thr=0.1,
+    ),
     train_cfg=dict(max_objects=300),
     test_cfg=dict(max_per_img=300),
 )

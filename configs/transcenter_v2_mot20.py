@@ -1,7 +1,7 @@
 _base_ = "transcenter_v2_mot17.py"
 
 model = dict(
-    tracker=dict(score_thr=0.4, birth_thr=0.5),
+    tracker=dict(association="v2_mot20", score_thr=0.4, birth_thr=0.5),
     train_cfg=dict(max_objects=500),
     test_cfg=dict(max_per_img=500, clip_boxes=True),
 )
