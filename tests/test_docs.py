@@ -53,6 +53,7 @@ def brief_runs(checkpoints, monkeypatch):
             "docs/finetuning",
             "docs/training",
             "docs/tracking",
+            "docs/transcenter",
             pytest.param("docs/export", marks=needs_onnx),
         ),
     ],
@@ -65,7 +66,7 @@ def test_examples_run(page, checkpoints, shapes, moving_shapes, request, tmp_pat
     names = dict(CHECKPOINT=checkpoint, checkpoint=checkpoint, FRAMES=images_in(frames))
     names |= dict(COCO_FOLDER=shapes, cells=shapes, MOT_FOLDER=moving_shapes)
     names |= {"photos": images, "labels.json": shapes, "street.mp4": frames, "person": "circle"}
-    names["DIR"] = moving_shapes if "tracking" in page else shapes
+    names["DIR"] = moving_shapes if page in ("docs/tracking", "docs/transcenter") else shapes
     text = (ROOT / f"{page}.md").read_text().replace("\\\n", "")
     text = re.sub(r'hf://[^\s"]+|work_dirs/demo/model\.pth', checkpoint, text)
     text = re.sub(r"work_dirs/\S+\.png|photo\.jpg", image, text)

@@ -22,6 +22,7 @@ from dab_mm.data.config_parts import datasets_of, dicts_in, image_sizes
 from dab_mm.layers import LevelProjections, MultiScaleDeformableAttention
 from dab_mm.layers.tokens import MaskedTokens, padding_mask
 from dab_mm.tracking.displacement_targets import QueryNoise, forward_targets
+from dab_mm.visualization.explanations import explain_frame
 
 NO_NOISE = QueryNoise(0, 0)
 VERSIONS = ["v2", "lite"]
@@ -151,6 +152,18 @@ def test_blank_frames_have_no_tracks():
     model(torch.zeros(1, 2, 3, *SIZE), [video(*frames)], mode="predict")
     for frame in frames:
         assert len(frame.pred_track_instances) == len(frame.track_displacements) == 0
+
+
+def test_the_explanation_has_an_arrow_for_each_track():
+    frame = labelled([])
+    frame.heatmap = torch.zeros(MAP)
+    frame.track_displacements = InstanceData(
+        previous_centres=torch.tensor([[20.0, 30]]), displacements=torch.tensor([[40.0, 0]])
+    )
+    picture = explain_frame(np.zeros((*SIZE, 3), np.uint8), frame)
+    y, x = (picture != picture[0, 0]).any(2).nonzero()
+    assert [x.min(), x.max(), y.mean()] == pytest.approx([20, 60, 30], abs=2)
+    assert x[y == y.min()].min() > 40  # its head
 
 
 def test_boxes_can_be_clipped_to_the_frame():

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mmengine import runner
+from mmengine.device import get_device
 from mmengine.dist import is_main_process, master_only
 from mmengine.logging import MessageHub, MMLogger
 from mmengine.model import BaseTTAModel, is_model_wrapper
@@ -39,7 +40,7 @@ _FOR_THE_LOG_FILE = re.compile(
     r"|Distributed training is not used"
     r"|The dataset metainfo from the resumed"  # we compare the classes ourselves
 )
-_PRETRAINED_RESNET = ("dab_mm.ResNet", "Pretrained")
+_OUR_BACKBONES = ("dab_mm.ResNet", "dab_mm.PyramidVisionTransformerV2")
 _run_numbers = count(2)
 
 
@@ -125,7 +126,10 @@ class Runner(runner.Runner):
             self.set_randomness(**self._randomness_cfg)
         elif self._load_from:
             self._read(self._load_from)
-        elif (type_of(backbone), type_of(backbone.get("init_cfg"))) == _PRETRAINED_RESNET:
+        elif (
+            type_of(backbone) in _OUR_BACKBONES
+            and type_of(backbone.get("init_cfg")) == "Pretrained"
+        ):
             locate(backbone["init_cfg"]["checkpoint"])
 
     def _claim_files(self) -> None:
@@ -240,6 +244,8 @@ class Runner(runner.Runner):
         if self.distributed and not is_model_wrapper(model):
             find_unused = self.cfg.get("find_unused_parameters", False)
             model_wrapper_cfg = model_wrapper_cfg or cpu_launch.wrapper_if_on_cpu(find_unused)
+            if get_device() == "cpu":  # where PyTorch has no synchronised batch norm
+                self.cfg.pop("sync_bn", None)
         return super().wrap_model(model_wrapper_cfg, model)
 
     def build_visualizer(self, visualizer: Any = None) -> Visualizer:
