@@ -41,7 +41,7 @@ LAUNCHES = {
     "deformable_detr_r50": (2311, 531),
     "deformable_detr_r50_refine": (2397, 538),
     "deformable_detr_r50_two_stage": (2949, 614),
-    "transcenter_v2_mot17": (3224, 623),
+    "transcenter_v2_mot17": (3226, 623),
 }
 MODELS = [*LAUNCHES]
 

@@ -152,6 +152,7 @@ def test_blank_frames_have_no_tracks():
     model(torch.zeros(1, 2, 3, *SIZE), [video(*frames)], mode="predict")
     for frame in frames:
         assert len(frame.pred_track_instances) == len(frame.track_displacements) == 0
+    assert model(torch.zeros(1, 2, 3, *SIZE), mode="tensor")["displacement"].shape == (1, 0, 2)
 
 
 def test_the_explanation_has_an_arrow_for_each_track():

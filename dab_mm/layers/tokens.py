@@ -22,14 +22,16 @@ def padding_mask(images: Tensor, samples: Sequence[DetDataSample] | None) -> Ten
 
     It is None when no image is padded. Samples that have been warped bring their own `padding`.
     """
-    if samples and "padding" in samples[0]:
-        return torch.stack([upload(sample.padding, images, torch.bool) for sample in samples])
-    boxes = [content_box(sample) for sample in samples or ()]
-    if all(box == (0, 0, images.shape[-1], images.shape[-2]) for box in boxes):
+    whole = (0, 0, images.shape[-1], images.shape[-2])
+    if not samples or all(content_box(x) == whole and "padding" not in x for x in samples):
         return None
     padding = torch.ones_like(images[:, 0], dtype=torch.bool)
-    for mask, (left, top, right, bottom) in zip(padding, boxes, strict=True):
-        mask[top:bottom, left:right] = False
+    for mask, sample in zip(padding, samples, strict=True):
+        if "padding" in sample:
+            mask.copy_(upload(sample.padding, mask))
+        else:
+            left, top, right, bottom = content_box(sample)
+            mask[top:bottom, left:right] = False
     return padding
 
 

@@ -56,7 +56,7 @@ class TransCenterV2(BaseTransCenter):
 
     The neck's levels are fused into one map, from which the head detects. Each track becomes a
     query, made of the previous frame's features at its centre, which the decoder takes to the
-    current frame's levels.
+    current frame's levels. `predict` gives each frame the result as `track_displacements`.
 
     Args:
         neck: Gives a level of the decoder's width for each of its `in_channels`, or `num_outs`.
@@ -185,40 +185,42 @@ class TransCenterV2(BaseTransCenter):
     def _track_frame(
         self, image: Tensor, frame: DetDataSample, previous: _PreviousTracks | None
     ) -> _PreviousTracks:
-        """Also sets `frame.track_displacements`, a row for each of the previous frame's tracks:
-        its `instances_id`, `previous_centres` and `displacements`, in the frame's own pixels.
-        """
         levels = self.extract_feat(image)
         features = self.fusion(levels)
         size = self._map_size(image, features)
         logits, detections, _ = self._find_objects(features)
         points = _shares(centres_of(detections.bboxes) / STRIDE, size)
         detections.embeddings = sample_map(features, points[None])[0].float()
-
-        ids, previous_centres = torch.zeros(0, dtype=torch.long), torch.zeros(0, 2)
-        moved_centres = previous_centres
-        placement = Placement.of(frame)
-        if previous and len(previous.ids):
-            ids, previous_centres, queries = previous
-            displacement = self._displace(queries, size, levels, padding_mask(image, [frame]))
-            moved_cells = (queries.centres + displacement)[0].cpu()
-            moved_centres = placement.to_frame(STRIDE * moved_cells)
-        if not moved_centres.isfinite().all():
-            raise not_finite([frame])
-
+        frame.track_displacements = self._follow(previous, image, frame, levels, size)
         self._set_detections(frame, logits, detections)
-        frame.track_displacements = InstanceData(
-            instances_id=ids,
-            previous_centres=previous_centres,
-            displacements=moved_centres - previous_centres,
-        )
         tracks = frame.pred_track_instances = self.tracker.track(data_sample=frame)
 
         centres = centres_of(tracks.bboxes)
         last_pixel = torch.tensor([image.shape[3], image.shape[2]]) - 1
-        cells = placement.to_input(centres).clamp(min=0).minimum(last_pixel) / STRIDE
+        cells = Placement.of(frame).to_input(centres).clamp(min=0).minimum(last_pixel) / STRIDE
         queries = Queries.at(upload(cells[None], logits), levels[0], size)
         return _PreviousTracks(tracks.instances_id.clone(), centres, queries)
+
+    def _follow(
+        self,
+        previous: _PreviousTracks | None,
+        image: Tensor,
+        frame: DetDataSample,
+        levels: Sequence[Tensor],
+        size: Size,
+    ) -> InstanceData:
+        """A row for each of the previous frame's tracks, on the host and in the frame's pixels."""
+        if previous and len(previous.ids):
+            ids, centres, queries = previous
+            displacement = self._displace(queries, size, levels, padding_mask(image, [frame]))
+            moved_cells = (queries.centres + displacement)[0].cpu()
+            displacements = Placement.of(frame).to_frame(STRIDE * moved_cells) - centres
+        else:
+            ids = torch.zeros(0, dtype=torch.long)
+            centres = displacements = torch.zeros(0, 2)
+        if not displacements.isfinite().all():
+            raise not_finite([frame])
+        return InstanceData(instances_id=ids, previous_centres=centres, displacements=displacements)
 
 
 def _shares(cells: Tensor, size: Size) -> Tensor:
