@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from mmdet.structures import DetDataSample
 from mmengine import Config
 
 from dab_mm.apis.predictor import Predictor
 from dab_mm.apis.results import Tracks
 from dab_mm.association.settings import TrackerSettings
 from dab_mm.data.images import ImageSource, as_bgr
+from dab_mm.detection.box_features import box_features, keeping_finest_map
 from dab_mm.errors import require_score_threshold
+from dab_mm.ops.transfer import download, download_instances
 from dab_mm.tracking import TransCenterTracker
 
 
@@ -64,8 +67,23 @@ class Tracker:
         """Track the next frame: a file or its bytes, a PIL image, or a BGR array [H, W, 3]."""
         image = as_bgr(frame)
         metainfo = dict(frame_id=self._frame_id, frame_rate=self.frame_rate, image=image)
-        (sample,) = self._predictor.predict([self._predictor.prepare(image, **metainfo)])
-        if not self._predictor.is_tracker:
+        packed = self._predictor.prepare(image, **metainfo)
+        if self._predictor.is_tracker:
+            (sample,) = self._predictor.predict([packed])
+        else:
+            sample = self._detect(packed)
             sample.pred_track_instances = self._tracker.track(sample)
         self._frame_id += 1
         return Tracks.of(sample, self.classes, image)
+
+    def _detect(self, packed: dict[str, Any]) -> DetDataSample:
+        """A detector's sample, with `embeddings` for the boxes that the tracker can use."""
+        with keeping_finest_map(self.model.backbone) as maps:
+            (sample,) = self._predictor.predict([packed])
+        if self._tracker.settings.with_appearance:
+            found = sample.pred_instances = download_instances(sample.pred_instances)
+            is_usable = found.scores >= self._tracker.settings.lowest_score
+            (features,) = download(box_features(maps[0], found.bboxes[is_usable], sample))
+            found.embeddings = features.new_zeros(len(found), features.shape[1])
+            found.embeddings[is_usable] = features
+        return sample

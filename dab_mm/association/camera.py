@@ -42,9 +42,9 @@ class CameraMotion:
             return np.zeros(2)
         (x, y), _ = cv2.phaseCorrelate(_windowed(previous), _windowed(current))
         matrix = np.array([[1, 0, x], [0, 1, y]])
-        # What has come into view has nothing to be compared with, and is left as it is.
+        # Where new ground has come into view, the shift explains nothing.
         aligned = cv2.warpAffine(
-            previous, matrix, THUMBNAIL_SIZE, current.copy(), borderMode=cv2.BORDER_TRANSPARENT
+            previous, matrix, THUMBNAIL_SIZE, previous.copy(), borderMode=cv2.BORDER_TRANSPARENT
         )
         if _changed_pixels(aligned, current, background) > MAX_REMAINING_CHANGE * change:
             return np.zeros(2)  # a cut, a change of light, or a large object that moves
