@@ -1,12 +1,13 @@
 """Score and time our tracker beside MMDetection's and those of the `trackers` package.
 
 All run online with their default settings, on the same boxes of people, and are given the frames
-and the frame rate if they take them. The peers come with the dev extra.
+and the frame rate if they take them. The peers come with the dev extra, except that MMDetection's
+OC-SORT also needs `pip install motmetrics`.
 """
 
 import argparse
+import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import repeat
@@ -15,7 +16,8 @@ from typing import NamedTuple
 
 import dab_mm
 
-# isort: split
+sys.path.pop(0)  # this folder, in which this file would hide the package of the same name
+
 import cv2
 import numpy as np
 import supervision
@@ -71,7 +73,8 @@ class InTrackers:
     def step(self, index: int, found: Found, image: np.ndarray | None, timed: Stopwatch) -> Result:
         labels = np.zeros(len(found["scores"]), int)
         boxes = supervision.Detections(found["bboxes"], confidence=found["scores"], class_id=labels)
-        tracks = timed(self.tracker.update, boxes, image)
+        uses_image = getattr(self.tracker, "enable_cmc", False)
+        tracks = timed(self.tracker.update, boxes, image if uses_image else None)
         is_confirmed = tracks.tracker_id >= 0
         return Result(tracks.tracker_id[is_confirmed], tracks.xyxy[is_confirmed])
 
@@ -116,14 +119,14 @@ def detected(sequence: Path, checkpoint: str, cache: Path) -> list[Found]:
 def images(sequence: Path) -> Iterator[np.ndarray | None]:
     if not mot_sequences.has_frames(sequence):
         return repeat(None)
-    return (image for _, image in open_footage(str(sequence)).frames)
+    return (frame.pixels for frame in open_footage(str(sequence)).frames)
 
 
 def run(build: Callable, sequence: Path, detections: list[Found], timed: Stopwatch) -> TrackedClip:
     tracker, rows = build(mot_sequences.frame_rate(sequence)), []
     for index, (found, image) in enumerate(zip(detections, images(sequence), strict=False)):
         ids, corners = tracker.step(index, found, image, timed)
-        rows.append(mot_file.result_rows(index + 1, ids, corners, 1.0, mot_file.PERSON))
+        rows.append(mot_file.result_rows(index + 1, ids, corners, np.ones(len(ids)), mot_file.PERSON))
     truth = mot_sequences.read_truth(sequence / "gt/gt.txt", sequence.name)
     return TrackedClip(*truth, np.concatenate(rows))
 
@@ -154,6 +157,5 @@ if __name__ == "__main__":
     init_default_scope("mmdet")
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
-    warnings.simplefilter("ignore")  # the peers that use no frames say so at every one
     for line in compare_trackers(detections):
         print(line, flush=True)

@@ -3,14 +3,15 @@
 import numpy as np
 
 STATISTICS_MOMENTUM = 0.99
-PRIOR_PAIRS = 4
+PRIOR_PAIRS = 4  # a few pairs can't show a small variance
 STRENGTH = 0.5  # frames are not independent, and the distances are not quite Gaussian
 MAX_EVIDENCE = 2.0
+MIN_DISTANCE = 1e-6  # less is float32's rounding
 
 
 def unit_vectors(vectors: np.ndarray) -> np.ndarray:
-    lengths = np.sqrt(np.einsum("nd,nd->n", vectors, vectors))
-    return vectors / np.maximum(lengths, np.finfo(float).tiny)[:, None]
+    squared_lengths = np.einsum("nd,nd->n", vectors, vectors)
+    return vectors * (squared_lengths[:, None] + 1e-30) ** -0.5
 
 
 class Appearance:
@@ -26,7 +27,7 @@ class Appearance:
     @staticmethod
     def distances(embeddings: np.ndarray, others: np.ndarray) -> np.ndarray:
         """The logarithms [N, M] of the cosine distances of unit vectors [N, D] and [M, D]."""
-        return np.log(np.maximum(1 - embeddings @ others.T, 1e-9))
+        return np.log(np.maximum(1 - embeddings @ others.T, MIN_DISTANCE), dtype=float)
 
     def observe(self, distances: np.ndarray) -> None:
         """`distances` [K, K] are from K tracks to their detections, in the same order."""
@@ -36,14 +37,16 @@ class Appearance:
         own = np.array([len(within), within.sum(), within @ within])
         every = np.array([distances.size, distances.sum(), np.vdot(distances, distances)])
         self._moments *= STATISTICS_MOMENTUM
-        self._moments += own, (every - own) / (len(within) - 1)
+        self._moments[0] += own
+        self._moments[1] += (every - own) / (len(within) - 1)
 
     def weights(self, distances: np.ndarray) -> np.ndarray:
         """How many times as likely each of `distances` is within an object as between two."""
         count = self._moments[0, 0]
         if not count:  # nothing is known yet, but that nearer is better
             return np.exp(-STRENGTH * (distances - distances.min(initial=0)).clip(0, MAX_EVIDENCE))
-        (_, within, within_squared), (_, between, between_squared) = self._moments / count
+        means = (self._moments[:, 1:] / count).tolist()
+        (within, within_squared), (between, between_squared) = means
         variance = (within_squared - within**2 + between_squared - between**2) / 2
         slope = max(between - within, 0) / (variance + PRIOR_PAIRS / count)
         evidence = STRENGTH * slope * ((within + between) / 2 - distances)

@@ -1,21 +1,19 @@
 """Comparing boxes, given as (cx, cy, w, h), and matching them."""
 
+from typing import Any
+
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 UNMATCHED = -1
-BOX_EXPANSION = 1.3
+LEAST_LENIENCE, MOST_LENIENCE = 1.3, 3.0
+
+_CORNERS_TO_BOX = np.kron([[0.5, -1], [0.5, 1]], np.eye(2))
 
 
 def xyxy_to_cxcywh(corners: np.ndarray) -> np.ndarray:
     """From `corners` [N, 4] to boxes [N, 4]."""
-    return np.hstack([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]])
-
-
-def cxcywh_to_xyxy(boxes: np.ndarray) -> np.ndarray:
-    """From `boxes` [N, 4] to corners [N, 4]."""
-    centres, half_sides = boxes[:, :2], boxes[:, 2:] / 2
-    return np.hstack([centres - half_sides, centres + half_sides])
+    return corners @ _CORNERS_TO_BOX
 
 
 def moved(boxes: np.ndarray, shifts: np.ndarray) -> np.ndarray:
@@ -27,29 +25,33 @@ def areas(boxes: np.ndarray) -> np.ndarray:
     return boxes[:, 2] * boxes[:, 3]
 
 
-def intersections(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The area [N, M] that each of `boxes` [N, 4] shares with each of `others` [M, 4]."""
-    first, second = boxes.T[:, :, None], others.T[:, None]
-    overlaps = (first[2:] + second[2:]) / 2 - abs(first[:2] - second[:2])
-    shorter_sides = np.minimum(first[2:], second[2:])
-    width, height = np.maximum(np.minimum(overlaps, shorter_sides), 0)
-    return width * height
+def intersections(boxes: np.ndarray, others: np.ndarray, lenience: Any = 1.0) -> np.ndarray:
+    """The area [N, M] that each of `boxes` [N, 4] shares with each of `others` [M, 4].
+
+    The distances between their centres are first divided by `lenience`, a number or [2, N, 1].
+    """
+    first, second = boxes.T.copy()[:, :, None], others.T.copy()[:, None]
+    overlaps = (first[2:] + second[2:]) / 2 - abs(first[:2] - second[:2]) / lenience
+    sides = np.maximum(np.minimum(overlaps, np.minimum(first[2:], second[2:])), 0)
+    return sides[0] * sides[1]
 
 
-def iou(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The IoU [N, M] of `boxes` [N, 4] and `others` [M, 4]."""
-    shared = intersections(boxes, others)
+def iou(boxes: np.ndarray, others: np.ndarray, lenience: Any = 1.0) -> np.ndarray:
+    """The IoU [N, M] of `boxes` [N, 4] and `others` [M, 4]. See `intersections` for `lenience`."""
+    shared = intersections(boxes, others, lenience)
     return shared / (areas(boxes)[:, None] + areas(others) - shared)
 
 
-def height_weighted_iou(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The IoU [N, M] of expanded boxes, times the squared ratio of their heights.
+def lenient_iou(
+    boxes: np.ndarray, others: np.ndarray, uncertainties: np.ndarray | float
+) -> np.ndarray:
+    """An IoU [N, M] that is lenient about position, and strict about height, which shows distance.
 
-    It is more lenient than IoU about position, and stricter about height, which shows distance.
+    It grows more lenient with the `uncertainties` [N, 2] of the centres, as shares of the sides.
     """
-    expansion = np.array([1, 1, BOX_EXPANSION, BOX_EXPANSION])
+    lenience = np.minimum(LEAST_LENIENCE + uncertainties, MOST_LENIENCE).T[..., None]
     ratios = boxes[:, 3, None] / others[:, 3]
-    return iou(boxes * expansion, others * expansion) * np.minimum(ratios, 1 / ratios) ** 2
+    return iou(boxes, others, lenience) * np.minimum(ratios, 1 / ratios) ** 3
 
 
 def generalised_iou(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:

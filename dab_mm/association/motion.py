@@ -5,6 +5,8 @@ value, the velocity, and the three entries of their covariance matrix. Noise is 
 box's size, and time is in seconds.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 VALUE, VELOCITY, VALUE_VARIANCE, COVARIANCE, VELOCITY_VARIANCE = range(5)
@@ -26,25 +28,32 @@ def initiate(boxes: np.ndarray) -> np.ndarray:
 
 def predict(states: np.ndarray, seconds: float) -> np.ndarray:
     """The `states` after so many `seconds`."""
+    transition, process_noise = _step(seconds)
+    return transition @ states + process_noise
+
+
+@lru_cache(maxsize=8)
+def _step(seconds: float) -> tuple[np.ndarray, np.ndarray]:
     transition = np.eye(5)
     transition[VALUE, VELOCITY] = transition[COVARIANCE, VELOCITY_VARIANCE] = seconds
     transition[VALUE_VARIANCE, COVARIANCE:] = 2 * seconds, seconds**2
     process_noise = np.zeros((5, 4))
     process_noise[VALUE_VARIANCE] = _VALUE_PROCESS_NOISE
     process_noise[VELOCITY_VARIANCE] = _VELOCITY_PROCESS_NOISE
-    return transition @ states + seconds * process_noise
+    return transition, seconds * process_noise
 
 
 def update(states: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     """The `states` corrected by the measured `boxes` [N, 4]."""
-    variance, covariance = states[:, VALUE_VARIANCE], states[:, COVARIANCE]
-    value_gain = variance / (variance + _MEASUREMENT_VARIANCE)
-    velocity_gain = covariance / (variance + _MEASUREMENT_VARIANCE)
-    residuals = boxes - states[:, VALUE]
-    updated = states.copy()
-    updated[:, VALUE] += value_gain * residuals
-    updated[:, VELOCITY] += velocity_gain * residuals
-    updated[:, VALUE_VARIANCE] -= value_gain * variance
-    updated[:, COVARIANCE] -= value_gain * covariance
-    updated[:, VELOCITY_VARIANCE] -= velocity_gain * covariance
-    return updated
+    value, _, variance, covariance, _ = states.swapaxes(0, 1)
+    total_variance = variance + _MEASUREMENT_VARIANCE
+    value_gain, velocity_gain = variance / total_variance, covariance / total_variance
+    residuals = boxes - value
+    changes = [
+        value_gain * residuals,
+        velocity_gain * residuals,
+        -value_gain * variance,
+        -value_gain * covariance,
+        -velocity_gain * covariance,
+    ]
+    return states + np.array(changes).swapaxes(0, 1)

@@ -51,16 +51,17 @@ class Tracks:
 
     def blend_embeddings(self, rows: np.ndarray, embeddings: np.ndarray) -> None:
         """A track's embedding is the mean of its first few detections', and then a running one."""
-        if embeddings.size:
-            shares = np.maximum(1 / self.frames_seen[rows], 1 - EMBEDDING_MOMENTUM)[:, None]
-            blended = (1 - shares) * self.embeddings[rows] + shares * embeddings
-            self.embeddings[rows] = unit_vectors(blended)
+        shares = np.maximum(1 / self.frames_seen[rows], 1 - EMBEDDING_MOMENTUM)
+        known = self.embeddings[rows]
+        known += shares[:, None].astype(known.dtype) * (embeddings - known)
+        self.embeddings[rows] = unit_vectors(known)
 
     def vote(self, rows: np.ndarray, labels: np.ndarray, patience: float) -> None:
         """Boyer and Moore's majority vote. A reported label changes only once it is behind by more
         than `patience` frames.
         """
-        leads = self.label_leads[rows] + np.where(labels == self.labels[rows], 1, -1)
-        is_outvoted = leads < -patience * (self.ids[rows] != TENTATIVE)
-        self.labels[rows[is_outvoted]] = labels[is_outvoted]
-        self.label_leads[rows] = np.where(is_outvoted, -leads, leads)
+        agrees = labels == self.labels[rows]
+        self.label_leads[rows] += np.where(agrees, 1, -1)
+        for row, label in zip(rows[~agrees], labels[~agrees], strict=True):
+            if self.label_leads[row] < (0 if self.ids[row] == TENTATIVE else -patience):
+                self.labels[row], self.label_leads[row] = label, -self.label_leads[row]

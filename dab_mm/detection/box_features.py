@@ -17,9 +17,9 @@ from dab_mm.layers.tokens import content_box
 from dab_mm.ops.transfer import upload
 
 RESNET_STAGE = 1  # of stride 8
-STRIPES = 4  # from a box's top to its bottom
-ROWS_A_STRIPE = 2
-COLUMNS = (0.3, 0.5, 0.7)  # shares of a box's width; its sides show mostly background
+STRIPES = 2  # from a box's top to its bottom
+ROWS_A_STRIPE = 4
+COLUMNS = (0.2, 0.4, 0.6, 0.8)  # shares of a box's width; its edges show mostly background
 
 
 @contextmanager

@@ -62,7 +62,7 @@ class TransCenterTracker:
             corners=_to_numpy(pred.bboxes),
             scores=_to_numpy(pred.scores),
             labels=pred.labels.numpy(),
-            embeddings=_to_numpy(pred.embeddings) if hasattr(pred, "embeddings") else None,
+            embeddings=_to_numpy(pred.embeddings, torch.float32) if hasattr(pred, "embeddings") else None,
             displacements=_to_numpy(pred.displacements) if hasattr(pred, "displacements") else None,
             track_displacements=_track_displacements(data_sample),
             public_corners=_public_corners(data_sample) if self.settings.public else None,
@@ -72,16 +72,20 @@ class TransCenterTracker:
             elapsed_frames=elapsed_frames or 1,
         )
         indices, ids, labels = map(torch.from_numpy, self._association.update(frame))
-        return InstanceData(
-            bboxes=pred.bboxes[indices],
-            scores=pred.scores[indices],
-            labels=labels,
-            instances_id=ids,
-        )
+        bboxes, scores = pred.bboxes.index_select(0, indices), pred.scores.index_select(0, indices)
+        return _instances(bboxes=bboxes, scores=scores, labels=labels, instances_id=ids)
 
 
-def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.detach().double().numpy()
+def _instances(**columns: torch.Tensor) -> InstanceData:
+    """Its constructor compares the columns' lengths, which takes a fifth of a tracked frame."""
+    instances = InstanceData()
+    for name, column in columns.items():
+        instances.set_field(column, name)
+    return instances
+
+
+def _to_numpy(tensor: torch.Tensor, dtype: torch.dtype = torch.float64) -> np.ndarray:
+    return tensor.detach().to(dtype).numpy()
 
 
 def _track_displacements(sample: DetDataSample) -> dict[int, np.ndarray] | None:
