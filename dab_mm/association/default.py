@@ -23,6 +23,7 @@ LOW_SCORE_MATCH_THR = 0.4
 OTHER_CLASS_MATCH_THR = 0.6
 OTHER_CLASS_SECONDS = 0.5  # a track that has been lost for longer returns only in its own class
 LOW_FRAME_RATE = 5.0  # below this, a track is confirmed in proportionally fewer frames
+SATURATION_POWER = 20  # best scores of 0.999 leave 98% of `mean_score_thr`, and 0.9 leave 12%
 
 
 class DefaultAssociation:
@@ -30,6 +31,7 @@ class DefaultAssociation:
         self._settings = settings
         self._camera, self._appearance = CameraMotion(), Appearance()
         self._blend = DisplacementBlend()
+        self._best_score, self._scored_frames = 0.0, 0  # the mean of each frame's best
         self._last_id = 0
         self._is_first_frame = True
 
@@ -44,11 +46,11 @@ class DefaultAssociation:
             rows = np.append(rows, len(self._tracks) + np.arange(len(starts)))
             columns = np.append(columns, starts)
             self._tracks += Tracks.starting_at(detections, starts)
-        self._confirm(frame.frame_rate)
+        is_reported = self._confirm(frame.frame_rate, self._mean_score_thr(detections))
         self._is_first_frame = False
 
         order = columns.argsort()
-        order = order[self._tracks.ids[rows[order]] != TENTATIVE]
+        order = order[is_reported[rows[order]]]
         rows, indices = rows[order], detections.indices[columns[order]]
         return Tracked(indices, self._tracks.ids[rows], self._tracks.labels[rows])
 
@@ -161,18 +163,28 @@ class DefaultAssociation:
         tracks.states[:, motion.VALUE, :2] += shared_shift(residuals[:, :2])
         tracks.states[rows] = motion.update(states, boxes)
         tracks.last_boxes[rows] = boxes
-        tracks.frames_seen[rows] += 1
         tracks.frames_lost += frame.elapsed_frames
         tracks.frames_lost[rows] = 0
-        if detections.embeddings.size:
-            tracks.blend_embeddings(rows, detections.embeddings[columns])
+        is_confident = detections.is_confident[columns]
+        tracks.describe(rows[is_confident], detections, columns[is_confident])
         tracks.vote(rows, detections.best_labels[columns], patience=frame.frame_rate)
 
-    def _confirm(self, frame_rate: float) -> None:
-        """Give ids to the tracks that have lasted. A clip's first frame has no past to ask for."""
+    def _mean_score_thr(self, detections: Detections) -> float:
+        """A softmax gives real objects 0.99 and a shop's poster 0.7, which is a good score from
+        another detector. So the threshold falls away unless the frames' best scores are nearly 1.
+        """
+        if (best_score := detections.scores.max(initial=0)) >= self._settings.score_thr:
+            self._scored_frames += 1
+            self._best_score += (min(best_score, 1) - self._best_score) / self._scored_frames
+        return self._settings.mean_score_thr * self._best_score**SATURATION_POWER
+
+    def _confirm(self, frame_rate: float, mean_score_thr: float) -> np.ndarray:
+        """Give ids to the tracks that have lasted, and say which tracks are reported, [N]."""
         tracks = self._tracks
         needed = ceil(self._settings.confirm_frames * min(frame_rate / LOW_FRAME_RATE, 1))
-        for row in (tracks.ids == TENTATIVE).nonzero()[0]:
-            if self._is_first_frame or tracks.frames_seen[row] >= needed:
+        scores_well = tracks.score_sums >= mean_score_thr * tracks.frames_seen
+        for row in ((tracks.ids == TENTATIVE) & scores_well).nonzero()[0]:
+            if self._is_first_frame or tracks.frames_seen[row] >= needed:  # it has no past to show
                 self._last_id += 1
                 tracks.ids[row] = self._last_id
+        return scores_well & (tracks.ids != TENTATIVE)

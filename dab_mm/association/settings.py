@@ -22,6 +22,9 @@ class TrackerSettings:
     score_thr: float = _setting(0.5, "the score that continues a track or recovers a lost one")
     birth_thr: float = _setting(0.6, "the score that starts a track")
     low_score_thr: float = _setting(0.1, "the lowest score that continues an active track")
+    mean_score_thr: float = _setting(
+        0.85, "the mean score that a track needs if the detector's best scores are nearly 1"
+    )
     match_thr: float = _setting(0.2, "the overlap that continues an active track")
     wake_thr: float = _setting(0.2, "the overlap that recovers a lost track")
     sleep_frames: int = _setting(60, "keep a lost track for so many frames", minimum=0)
@@ -62,20 +65,21 @@ class TrackerSettings:
         if score_thr is None:
             return cls()
         low_score_thr = min(cls.low_score_thr, score_thr / 2)
-        return cls(score_thr=score_thr, birth_thr=score_thr, low_score_thr=low_score_thr)
+        return cls().overridden(score_thr=score_thr, low_score_thr=low_score_thr)
 
     def overridden(self, **settings: Any) -> "TrackerSettings":
         """With a user's `settings`, of which None means "not given".
 
         `score_thr` here means "track only boxes of this score", so it is also the default of the
-        other two score thresholds.
+        other score thresholds.
         """
         names = [setting.name for setting in fields(self)]
         if unknown := settings.keys() - names:
             raise InputError(f"the tracker has no setting {min(unknown)}, only {', '.join(names)}")
         given = {name: value for name, value in settings.items() if value is not None}
         if "score_thr" in given:
-            given = dict.fromkeys(["birth_thr", "low_score_thr"], given["score_thr"]) | given
+            others = "birth_thr", "low_score_thr", "mean_score_thr"
+            given = dict.fromkeys(others, given["score_thr"]) | given
         return replace(self, **given)
 
 

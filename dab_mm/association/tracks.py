@@ -22,7 +22,8 @@ class Tracks:
     last_boxes: np.ndarray  # [N, 4]: of the last detection that was matched
     states: np.ndarray  # [N, 5, 4]: of the Kalman filters
     embeddings: np.ndarray  # [N, D]: unit vectors; D is 0 without appearance
-    frames_seen: np.ndarray  # [N]
+    score_sums: np.ndarray  # [N]: of the confident detections
+    frames_seen: np.ndarray  # [N]: with a confident detection
     frames_lost: np.ndarray  # [N]: 0 for an active track
 
     @classmethod
@@ -35,6 +36,7 @@ class Tracks:
             last_boxes=boxes,
             states=motion.initiate(boxes),
             embeddings=detections.embeddings[columns],
+            score_sums=detections.scores[columns],
             frames_seen=np.ones(len(boxes), int),
             frames_lost=np.zeros(len(boxes), int),
         )
@@ -49,7 +51,14 @@ class Tracks:
         columns = zip(vars(self).values(), vars(other).values(), strict=True)
         return Tracks(*map(np.concatenate, columns))
 
-    def blend_embeddings(self, rows: np.ndarray, embeddings: np.ndarray) -> None:
+    def describe(self, rows: np.ndarray, detections: Detections, columns: np.ndarray) -> None:
+        """Add the scores and the embeddings of confident detections to their tracks'."""
+        self.frames_seen[rows] += 1
+        self.score_sums[rows] += detections.scores[columns]
+        if detections.embeddings.size:
+            self._blend_embeddings(rows, detections.embeddings[columns])
+
+    def _blend_embeddings(self, rows: np.ndarray, embeddings: np.ndarray) -> None:
         """A track's embedding is the mean of its first few detections', and then a running one."""
         shares = np.maximum(1 / self.frames_seen[rows], 1 - EMBEDDING_MOMENTUM)
         known = self.embeddings[rows]
