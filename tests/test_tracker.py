@@ -111,6 +111,22 @@ def test_a_slow_clip_confirms_in_fewer_frames(frame_rate, first_reported):
     assert ids(TransCenterTracker(), empty, *[seen] * 3)[1:].index([1]) == first_reported
 
 
+@pytest.mark.parametrize(
+    "best, settings, expected",
+    [(0.999, {}, [1]), (0.9, {}, [1, 2]), (0.999, dict(score_thr=0.6), [1, 2])],
+)
+def test_a_middling_score_is_poor_only_from_a_saturated_detector(best, settings, expected):
+    tracker = TransCenterTracker()
+    tracker.override(**settings)
+    assert ids(tracker, *[frame([0, 200], [best, 0.7])] * 5) == [expected] * 5
+
+
+def test_a_part_of_an_object_starts_no_track():
+    sample = frame([0, 0], [0.9, 0.8])
+    sample.pred_instances.bboxes[1, 3] = 30
+    assert ids(TransCenterTracker(), *[sample] * 5) == [[1]] * 5
+
+
 @pytest.mark.parametrize("offset, labels", [(0, [0, 0]), (3, [0, 0]), (10, [0, 0]), (3, [0, 1])])
 @pytest.mark.parametrize("blank_frames", [0, 1])
 def test_an_object_that_is_boxed_twice_has_one_track(offset, labels, blank_frames):
@@ -182,13 +198,14 @@ detection = st.tuples(st.integers(0, 120), st.floats(0, 1, width=32), st.integer
 
 
 @given(st.lists(st.lists(detection, min_size=1, max_size=6), max_size=10), st.booleans())
-def test_a_frame_never_holds_an_id_twice_nor_an_id_two_classes(frames, with_motion):
+def test_a_frame_never_holds_an_id_twice_nor_a_short_track_two_classes(frames, with_motion):
     tracker, classes = TransCenterTracker(with_motion=with_motion), {}
     for detections in frames:
         tracks = tracker.track(frame(*zip(*detections, strict=True)))
         assert len(tracks.instances_id.unique()) == len(tracks)
         for id, label in zip(tracks.instances_id.tolist(), tracks.labels.tolist(), strict=True):
             assert classes.setdefault(id, label) == label
+    assert sorted(classes) == list(range(1, len(classes) + 1))
 
 
 def test_iou_equals_torchvisions():
@@ -228,4 +245,4 @@ def test_hota_on_mot17s_public_detections():
             rows.append(mot_file.result_rows(number, *columns))
         truth = mot_sequences.read_truth(path / "gt/gt.txt", path.name)
         clips.append(TrackedClip(*truth, np.concatenate(rows)))
-    assert score_clips(clips, ["HOTA"]).overall["HOTA"] >= 0.416
+    assert score_clips(clips, ["HOTA"]).overall["HOTA"] >= 0.43

@@ -158,10 +158,10 @@ def test_a_detector_that_finds_nothing(checkpoints):
 
 
 def test_a_users_settings_override_the_checkpoints(checkpoints):
-    settings = dict(score_thr=0.3, birth_thr=0.7, sleep_frames=5, wake_thr=None)
-    found = dab_mm.Tracker(checkpoints("transcenter_r50_mot17"), **settings).model.tracker.settings
+    settings = dict(score_thr=0.3, birth_thr=0.7, sleep_frames=5, confirm_frames=None)
+    found = dab_mm.Tracker(checkpoints("transcenter_demo"), **settings).model.tracker.settings
     assert (found.score_thr, found.low_score_thr, found.birth_thr) == (0.3, 0.3, 0.7)
-    assert (found.sleep_frames, found.wake_thr, found.is_authors) == (5, 0.1, True)
+    assert (found.sleep_frames, found.confirm_frames) == (5, 1)  # the second is the checkpoint's
 
 
 @pytest.mark.parametrize(

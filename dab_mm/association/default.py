@@ -37,7 +37,7 @@ class DefaultAssociation:
 
     def update(self, frame: Frame) -> Tracked:
         detections = Detections.of(frame, self._settings)
-        if self._is_first_frame:
+        if self._is_first_frame or not len(self._tracks):
             self._tracks = Tracks.starting_at(detections, np.zeros(0, int))
         self._predict(frame, detections)
         rows, columns, starts = self._associate(frame, detections)
@@ -184,7 +184,8 @@ class DefaultAssociation:
         needed = ceil(self._settings.confirm_frames * min(frame_rate / LOW_FRAME_RATE, 1))
         scores_well = tracks.score_sums >= mean_score_thr * tracks.frames_seen
         for row in ((tracks.ids == TENTATIVE) & scores_well).nonzero()[0]:
-            if self._is_first_frame or tracks.frames_seen[row] >= needed:  # it has no past to show
+            # An object in a clip's first frame has had no time to last.
+            if self._is_first_frame or tracks.frames_seen[row] >= needed:
                 self._last_id += 1
                 tracks.ids[row] = self._last_id
         return scores_well & (tracks.ids != TENTATIVE)
