@@ -126,7 +126,9 @@ def run(build: Callable, sequence: Path, detections: list[Found], timed: Stopwat
     tracker, rows = build(mot_sequences.frame_rate(sequence)), []
     for index, (found, image) in enumerate(zip(detections, images(sequence), strict=False)):
         ids, corners = tracker.step(index, found, image, timed)
-        rows.append(mot_file.result_rows(index + 1, ids, corners, np.ones(len(ids)), mot_file.PERSON))
+        rows.append(
+            mot_file.result_rows(index + 1, ids, corners, np.ones(len(ids)), mot_file.PERSON)
+        )
     truth = mot_sequences.read_truth(sequence / "gt/gt.txt", sequence.name)
     return TrackedClip(*truth, np.concatenate(rows))
 

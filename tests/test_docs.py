@@ -53,6 +53,7 @@ def brief_runs(checkpoints, monkeypatch):
             "docs/finetuning",
             "docs/training",
             "docs/tracking",
+            "docs/tracker",
             "docs/transcenter",
             pytest.param("docs/export", marks=needs_onnx),
         ),

@@ -75,8 +75,8 @@ def test_pictures_and_tracks_use_the_stored_threshold(checkpoints, shapes, tmp_p
     assert len(written) == len(everything)
 
     assert len(Tracker(plain).update(image)) == (everything.scores >= 0.6).sum() != 3
-    assert len(Tracker(stored).update(image)) == 3
-    assert len(Tracker(stored, score_thr=lower).update(image)) == 6
+    assert len(Tracker(stored, duplicate_iou=1).update(image)) == 3
+    assert len(Tracker(stored, score_thr=lower, duplicate_iou=1).update(image)) == 6
 
 
 def test_a_stored_threshold_must_be_a_score(checkpoints, tmp_path):

@@ -75,7 +75,7 @@ def _change(first: np.ndarray, second: np.ndarray, views: list[_View]) -> tuple[
     for left, top, right, bottom in corners.astype(int).tolist():
         background[top : bottom + 1, left : right + 1] = False
     differs = cv2.absdiff(first, second) > NOISE_LEVEL
-    return np.count_nonzero(differs & background), np.count_nonzero(background)
+    return int(np.count_nonzero(differs & background)), int(np.count_nonzero(background))
 
 
 def _windowed(thumbnail: np.ndarray) -> np.ndarray:

@@ -27,6 +27,8 @@ SATURATION_POWER = 20  # best scores of 0.999 leave 98% of `mean_score_thr`, and
 
 
 class DefaultAssociation:
+    _tracks: Tracks
+
     def __init__(self, settings: TrackerSettings) -> None:
         self._settings = settings
         self._camera, self._appearance = CameraMotion(), Appearance()
@@ -58,7 +60,9 @@ class DefaultAssociation:
         """Drop the tracks that have been lost for too long, and move the rest to this frame."""
         tracks, settings = self._tracks, self._settings
         patience = settings.sleep_frames + 1 - frame.elapsed_frames
-        is_kept = tracks.frames_lost <= np.where(tracks.ids == TENTATIVE, min(patience, 0), patience)
+        is_kept = tracks.frames_lost <= np.where(
+            tracks.ids == TENTATIVE, min(patience, 0), patience
+        )
         if not is_kept.all():
             tracks = self._tracks = tracks[is_kept]
         tracks.states = motion.predict(tracks.states, frame.elapsed_frames / frame.frame_rate)

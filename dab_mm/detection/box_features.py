@@ -6,6 +6,7 @@ its colours and texture, and recognises the same person far more often.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from mmdet.models.backbones import ResNet
@@ -23,7 +24,7 @@ COLUMNS = (0.2, 0.4, 0.6, 0.8)  # shares of a box's width; its edges show mostly
 
 
 @contextmanager
-def keeping_finest_map(backbone: nn.Module) -> Iterator[list[Tensor]]:
+def keeping_finest_map(backbone: Any) -> Iterator[list[Tensor]]:
     """Gives a list to which each call of `backbone` adds its finest map [B, D, h, w].
 
     A ResNet adds that of stride 8 even if the detector doesn't use it.

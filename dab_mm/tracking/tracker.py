@@ -62,7 +62,9 @@ class TransCenterTracker:
             corners=_to_numpy(pred.bboxes),
             scores=_to_numpy(pred.scores),
             labels=pred.labels.numpy(),
-            embeddings=_to_numpy(pred.embeddings, torch.float32) if hasattr(pred, "embeddings") else None,
+            embeddings=_to_numpy(pred.embeddings, torch.float32)
+            if hasattr(pred, "embeddings")
+            else None,
             displacements=_to_numpy(pred.displacements) if hasattr(pred, "displacements") else None,
             track_displacements=_track_displacements(data_sample),
             public_corners=_public_corners(data_sample) if self.settings.public else None,
