@@ -126,9 +126,10 @@ def test_good_displacements_follow_erratic_motion(version):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_poor_displacements_are_learned_to_be_poor(version):
-    places = 4.0 * np.arange(60)[:, None] + [0, 20]
-    shifts = np.random.default_rng(0).normal(0, 20, places.shape)
-    shifts[0:10] = 60  # wrong, but it confuses nobody yet
+    places = 4.0 * np.arange(60)[:, None] + [0, 20] + np.random.default_rng(0).normal(0, 1, (60, 2))
+    shifts = np.full_like(places, 60)  # wrong, but they confuse nobody
+    swapped = places[1:, ::-1] - places[:-1] if version == 2 else places[1:] - places[:-1, ::-1]
+    shifts[30:] = swapped[29:]  # now each leads exactly to the other object
     assert ids(displaced(places, shifts, version)) == [[1, 2]] * 60
 
 
