@@ -85,7 +85,7 @@ def fused_conv(
     shortcut: Tensor | None = None,
 ) -> Tensor:
     """``relu(conv(x) + shortcut)``. Where no gradient is needed, it may overwrite `shortcut`."""
-    method = best_method(x, weight, geometry, shortcut is not None)
+    method = best_method(x, weight, geometry)
     overwrite = not needs_grad(x, weight, bias, shortcut)
     return _FusedConv(method, geometry, relu, overwrite)(x, weight, bias, shortcut)
 

@@ -38,15 +38,13 @@ class Geometry(NamedTuple):
 _SAME_SIZE = Geometry((1, 1), (1, 1), (1, 1), 1)
 
 
-def best_method(
-    x: Tensor, weight: Tensor, geometry: Geometry, has_shortcut: bool
-) -> type["OneDNN"]:
+def best_method(x: Tensor, weight: Tensor, geometry: Geometry) -> type["OneDNN"]:
     """The fastest way to convolve `x` [B, I, H, W] with `weight` [O, I / groups, rows, columns]."""
     if geometry.groups > 1 or not support.USE_OWN_PRODUCT:
         return OneDNN
     if weight.shape[2:] == (1, 1) and not any(geometry.padding) and x.dtype == torch.float32:
         return Pointwise
-    if geometry == _SAME_SIZE and not has_shortcut and winograd.is_faster(x, weight):
+    if geometry == _SAME_SIZE and winograd.is_faster(x, weight):
         return Winograd
     return OneDNN if geometry.stride == (1, 1) else Strided
 
@@ -130,7 +128,10 @@ class Pointwise(OneDNN):
 
 class Winograd(OneDNN):
     def output(self, bias: Tensor, relu: bool, shortcut: Tensor | None, overwrite: bool) -> Tensor:
-        return winograd.convolve(self.x, self.weight, bias, relu)
+        if shortcut is None:
+            return winograd.convolve(self.x, self.weight, bias, relu)
+        total = winograd.convolve(self.x, self.weight, bias, relu=False).add_(shortcut)
+        return total.relu_() if relu else total
 
     def input_gradient(self, grad: Tensor) -> Tensor:
         no_bias = grad.new_zeros(self.x.shape[1])
