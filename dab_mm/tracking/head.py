@@ -13,6 +13,7 @@ from mmengine.dist import get_world_size
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
+from dab_mm.errors import InputError
 from dab_mm.layers.cells import convolve_patches, patches
 from dab_mm.layers.feedforward import build_activation
 from dab_mm.ops.convolution import hidden_conv
@@ -80,6 +81,8 @@ class CentreHead(nn.Module):
         shared_box_branch: Predict the whole `Regression` with one branch, as Lite does.
         act_cfg: The branches' activation, by default ReLU.
         loss_weights: Changes to `LOSS_WEIGHTS`.
+        box_radius: Train the box at all cells within so many of an object's own, so that a peak
+            which is off by that much still gives the right box. The papers' is 0.
     """
 
     def __init__(
@@ -91,8 +94,12 @@ class CentreHead(nn.Module):
         shared_box_branch: bool = False,
         act_cfg: PartConfig | None = None,
         loss_weights: Mapping[str, float] | None = None,
+        box_radius: int = 0,
     ) -> None:
         super().__init__()
+        if box_radius and not with_offsets:
+            raise InputError("the head's box_radius needs with_offsets=True")
+        self.box_radius = box_radius
         self.num_classes, self.hidden_channels = num_classes, hidden_channels
         self.loss_weights = LOSS_WEIGHTS | dict(loss_weights or {})
         self.box_fields = ("subcell_offset", "box_offset", "size") if with_offsets else ("size",)
@@ -140,17 +147,21 @@ class CentreHead(nn.Module):
         """One layer's losses, summed over the objects, under the names of their weights."""
         scores = self.heatmap(features).sigmoid().clamp(SCORE_EPS, 1 - SCORE_EPS)
         focal_loss = gaussian_focal_loss(scores, targets.heatmap, targets.valid, reduction="sum")
-        losses = {"heatmap": focal_loss}
+        gt = targets.objects.around_centres(self.box_radius)
+        box_losses = self._box_losses(features, gt)
+        cells_per_object = (2 * self.box_radius + 1) ** 2
+        return {"heatmap": focal_loss} | {k: x / cells_per_object for k, x in box_losses.items()}
 
-        gt = targets.objects
+    def _box_losses(self, features: Tensor, gt: ObjectTargets) -> dict[str, Tensor]:
+        losses = {}
         pred = self._regress(patches(features, gt.image_indices, gt.cells))
         for name in self.box_fields:  # each is the mean of an x and a y
             losses[name] = (getattr(pred, name) - getattr(gt, name)).abs().sum() / 2
 
         pred_boxes, gt_boxes = _boxes(gt.cells, pred), _boxes(gt.cells, gt)
-        losses["box"] = _box_l1_loss(pred_boxes, gt_boxes, scores.shape[2:])
+        losses["box"] = _box_l1_loss(pred_boxes, gt_boxes, features.shape[2:])
         pred_corners, gt_corners = bbox_cxcywh_to_xyxy(pred_boxes), bbox_cxcywh_to_xyxy(gt_boxes)
-        with without_blocking_uploads(scores.device):
+        with without_blocking_uploads(features.device):
             giou = bbox_overlaps(pred_corners, gt_corners, mode="giou", is_aligned=True)
         losses["giou"] = (1 - giou).sum()
         return losses

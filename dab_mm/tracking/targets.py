@@ -11,6 +11,7 @@ from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from dab_mm.layers.cells import window
 from dab_mm.ops.transfer import upload
 from dab_mm.tracking.gaussians import draw_gaussians
 
@@ -27,6 +28,15 @@ class ObjectTargets(NamedTuple):
     subcell_offset: Tensor  # [N, 2]: from the cell's corner to that centre
     box_offset: Tensor  # [N, 2]: from there to the centre of the whole box
     size: Tensor  # [N, 2]: of the whole box
+
+    def around_centres(self, radius: int) -> "ObjectTargets":
+        """The same boxes, as seen from each cell that is within `radius` of their own."""
+        if not radius:
+            return self
+        cells = window(self.cells, range(-radius, radius + 1))  # [N, K, 2]
+        box_offset = self.box_offset[:, None] + self.cells[:, None] - cells
+        repeated = self._make(field.repeat_interleave(cells.shape[1], 0) for field in self)
+        return repeated._replace(cells=cells.flatten(0, 1), box_offset=box_offset.flatten(0, 1))
 
 
 class DetectionTargets(NamedTuple):
