@@ -1,5 +1,5 @@
 # A tiny TransCenter that learns the demo's moving shapes from scratch, in minutes on a CPU.
-_base_ = "transcenter_finetune.py"
+_base_ = "transcenter_r18_finetune.py"
 
 width = 32
 attention = dict(embed_dims=width, num_heads=1, num_levels=2)
