@@ -16,6 +16,7 @@ import operators
 import torch
 import torch.nn.functional as F
 import transcenter
+import transcenter_v2
 from mmdet.models.losses import focal_loss
 from mmdet.registry import MODELS
 from torch import Tensor
@@ -38,6 +39,9 @@ NETWORKS = (
     "dab_detr_r50",
     "dab_deformable_detr_r50",
     "dino_r50",
+    "transcenter_r50_mot17",
+    "transcenter_v2_mot17",
+    "transcenter_lite_mot17",
 )
 
 
@@ -133,6 +137,12 @@ def rows(folder: Path) -> Iterator[Row]:
             "stock": partial(transcenter.stock_frames, 50, 1, DEVICE),
         }
         yield _with_stock_alone(Row("TransCenter frame, 640x1088", frames))
+        for version, name in transcenter_v2.NAMES.items():
+            frames = {
+                OURS: partial(transcenter_v2.our_frames, version, DEVICE),
+                "stock": partial(transcenter_v2.stock_frames, version, DEVICE),
+            }
+            yield _with_stock_alone(Row(f"{name} frame, 640x1088", frames))
 
     for name, (contenders, draw) in (operators.CASES if ON_GPU else SMALL_OPERATORS).items():
         for backward in (False, True):
@@ -162,7 +172,7 @@ def main() -> None:
     for backend in backends:
         print(*in_own_process(check_operators, backend), sep="\n", flush=True)
     compiled = [backend for backend in backends if ON_GPU or backend is not Backend.TRITON]
-    for name in (*NETWORKS, "transcenter_r50_mot17"):
+    for name in NETWORKS:
         print(*in_own_process(check_network, name, compiled), sep="\n", flush=True)
     with TemporaryDirectory() as folder:
         chosen = (row for row in rows(Path(folder)) if re.search(options.only, row.name))

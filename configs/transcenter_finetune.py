@@ -58,7 +58,7 @@ val_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 test_dataloader = val_dataloader
 
 optim_wrapper = dict(
-    optimizer=dict(lr=1e-3, foreach=True),
+    optimizer=dict(lr=2e-3, foreach=True),
     clip_grad=dict(max_norm=10.0),
     paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.2))),
 )

@@ -16,7 +16,7 @@ from mmengine import Config
 from mmengine.hub import get_config
 from mmengine.structures import InstanceData
 from PIL import Image
-from released.make import DETECTOR, TRACKER
+from released.make import DETECTOR
 
 from dab_mm.compat import import_trackeval
 from dab_mm.config_files import read_config
@@ -198,6 +198,15 @@ def run_script(path, *arguments):
 
 def run_stock_tool(name, *arguments):
     run_script(files("mmdet") / f".mim/tools/{name}.py", *arguments)
+
+
+TRACKER = [
+    *("model.backbone.init_cfg=None", "model.backbone.base_channels=2"),
+    *("model.backbone.stage_blocks=(1,1,1)", "model.neck.in_channels=[2,4,8]"),
+    *("model.decoder.num_layers=1", "model.test_cfg.max_per_img=5"),
+    *(f"model.{name}_thr=0" for name in ("test_cfg.score", "tracker.score", "tracker.birth")),
+    *(setting for setting in DETECTOR if not setting.startswith("model.")),
+]
 
 
 def fine_tuning(recipe, data, work_dir, *words):

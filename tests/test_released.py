@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import run_stock_tool
+from helpers import fine_tuning, run_stock_tool
 from released.make import RUNS, command, findings
 
 from dab_mm.cli import main
 
 ARCHIVE = Path(__file__).parent / "released/format_1.tar.xz"
+RENAMED = {"transcenter_finetune": "transcenter_r18_finetune"}  # as the changelog says
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +46,7 @@ def test_a_checkpoint_finds_what_it_did(name, with_config):
 def test_a_run_resumes(name, way):
     first = torch.load(Path(name, "iter_2.pth"), weights_only=True)
     if way == "command":
-        main([*command(name), "--resume"])
+        main([RENAMED.get(word, word) for word in [*command(name), "--resume"]])
     elif way == "saved config":
         main(["train", saved_config(name), "--resume"])
     else:
@@ -57,6 +58,16 @@ def test_a_run_resumes(name, way):
     assert not list(Path(name).glob("earlier_run_*"))
     if name == "detector":  # the release had not stored the first score
         assert [step for step, _ in last["message_hub"]["runtime_info"]["scores"]] == [2, 4]
+
+
+def test_a_tracker_of_version_1_is_refused_by_todays_recipe():
+    stored = Path("tracker/iter_2.pth").read_bytes()
+    resume = fine_tuning("transcenter_finetune", "data/clips", "tracker", "--resume")
+    test = ["test", "transcenter_finetune", "tracker/iter_2.pth", "--data=data/clips"]
+    for words in resume, test:
+        with pytest.raises(SystemExit, match=r"holds a TransCenter, .* its work folder"):
+            main(words)
+    assert Path("tracker/iter_2.pth").read_bytes() == stored
 
 
 def test_a_new_run_sets_the_old_one_aside():

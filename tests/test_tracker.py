@@ -111,6 +111,11 @@ def test_a_slow_clip_confirms_in_fewer_frames(frame_rate, first_reported):
     assert ids(TransCenterTracker(), empty, *[seen] * 3)[1:].index([1]) == first_reported
 
 
+def test_a_model_that_sees_few_frames_of_a_stream_still_reports():
+    seen = [frame(lefts, meta=dict(frame_id=100 * n)) for n, lefts in enumerate([[], [0], [0]])]
+    assert ids(TransCenterTracker(), *seen) == [[], [1], [2]]
+
+
 @pytest.mark.parametrize(
     "best, settings, expected",
     [(0.999, {}, [1]), (0.9, {}, [1, 2]), (0.999, dict(score_thr=0.6), [1, 2])],

@@ -27,7 +27,7 @@ NO_NOISE = Noise(0, 0, 0)
 
 
 def small_model(**settings):
-    cfg = read_config("transcenter_finetune")
+    cfg = read_config("transcenter_r18_finetune")
     cfg.model.backbone.update(base_channels=8, init_cfg=None)
     cfg.model.neck.in_channels = [16, 32, 64]
     settings = {"decoder.num_layers": 2, "bbox_head.num_classes": 2, **settings}

@@ -22,6 +22,7 @@ from dab_mm.data.config_parts import datasets_of, dicts_in, image_sizes
 from dab_mm.layers import LevelProjections, MultiScaleDeformableAttention
 from dab_mm.layers.tokens import MaskedTokens, padding_mask
 from dab_mm.tracking.displacement_targets import QueryNoise, forward_targets
+from dab_mm.tracking.targets import detection_targets
 from dab_mm.visualization.explanations import explain_frame
 
 NO_NOISE = QueryNoise(0, 0)
@@ -214,6 +215,20 @@ def test_the_displacement_loss_is_each_pairs_own_whatever_fills_the_batch(versio
     ]
     loss = model(images, samples, mode="loss")["loss_displacement"]
     assert_close(loss, F.l1_loss(torch.cat(alone, 1)[0], expected))
+
+
+@given(st.integers(0, 2**16), st.integers(0, 2))
+def test_every_cell_around_a_centre_is_given_the_same_box(seed, radius):
+    corners = torch.rand(3, 2, 2, generator=torch.Generator().manual_seed(seed)) * 30
+    corners = corners.cumsum(1).flatten(1) + torch.tensor([0, 0, 1, 1])
+    own = detection_targets([labelled(corners.tolist())], MAP, 1, 300).objects
+    gt = own.around_centres(radius)
+    centres = (gt.cells + gt.subcell_offset + gt.box_offset).view(3, -1, 2)
+    sizes = gt.size.view(3, -1, 2)
+    boxes = 4 * torch.cat([centres - sizes / 2, centres + sizes / 2], 2)
+    assert_close(boxes, corners[:, None].expand_as(boxes), atol=1e-4, rtol=0)
+    steps = gt.cells.view(3, -1, 2) - own.cells[:, None]
+    assert steps.abs().max() == radius and len(steps[0].unique(dim=0)) == (2 * radius + 1) ** 2
 
 
 def test_displacement_trains_only_the_tracking_branch():

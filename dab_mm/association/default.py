@@ -48,7 +48,8 @@ class DefaultAssociation:
             rows = np.append(rows, len(self._tracks) + np.arange(len(starts)))
             columns = np.append(columns, starts)
             self._tracks += Tracks.starting_at(detections, starts)
-        is_reported = self._confirm(frame.frame_rate, self._mean_score_thr(detections))
+        rate_as_seen = frame.frame_rate / frame.elapsed_frames  # a live stream drops frames
+        is_reported = self._confirm(rate_as_seen, self._mean_score_thr(detections))
         self._is_first_frame = False
 
         order = columns.argsort()

@@ -57,7 +57,18 @@ class Checkpoint:
         faults = misfits(model, shapes_of(self.weights))
         if not fitting.keys() & wanted.keys():
             raise misfit_error(self.source, faults)
-        return faults + self._other_settings(model_config)
+        return self.other_version(model_config) or faults + self._other_settings(model_config)
+
+    def other_version(self, model_config: Mapping[str, Any] | None) -> list[str]:
+        """The one fault to name, if the file and the config are different TransCenters."""
+        models = (self.config or {}).get("model"), model_config
+        stored, built = (str(_setting(model, "type", "")).split(".")[-1] for model in models)
+        if {stored, built} != {"TransCenter", "TransCenterV2"}:
+            return []
+        return [
+            f"it holds a {stored}, and the config builds a {built}. Use the config that it was "
+            "trained with, which its work folder has"
+        ]
 
     def _other_settings(self, model_config: Mapping[str, Any] | None) -> list[str]:
         if not (self.config and model_config):

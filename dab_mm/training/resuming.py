@@ -41,6 +41,9 @@ def seed_of(checkpoint: Checkpoint, wanted: int | None) -> int:
 
 
 def require_resumable(runner: Any, checkpoint: Checkpoint) -> None:
+    if faults := checkpoint.other_version(runner.cfg.model):
+        raise misfit_error(checkpoint.source, faults)
+
     changes = _changes(runner, checkpoint)
     if fixed := [change for path, change in changes.items() if _FIXED.match(path)]:
         raise _refusal(checkpoint, "; ".join(fixed))
