@@ -35,7 +35,9 @@ model = dict(
         ),
     ),
     displacement_head=dict(hidden_dims=64),
-    tracker=dict(_delete_=True, type="dab_mm.TransCenterTracker", score_thr=0.3, birth_thr=0.4),
+    tracker=dict(_delete_=True, type="dab_mm.TransCenterTracker", score_thr=0.25, birth_thr=0.35),
+    # The fused features are trained to be alike at every centre, and would mix objects up.
+    test_cfg=dict(embeddings_from_backbone=True),
 )
 del width
 
@@ -58,7 +60,7 @@ val_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 test_dataloader = val_dataloader
 
 optim_wrapper = dict(
-    optimizer=dict(lr=2e-3, foreach=True),
+    optimizer=dict(lr=1e-3, foreach=True),
     clip_grad=dict(max_norm=10.0),
     paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.2))),
 )

@@ -147,6 +147,14 @@ def test_cached_sparse_inference_equals_the_dense_form(version, backbone):
         assert len(tracked)
 
 
+def test_embeddings_from_the_backbone_are_its_means_in_the_halves_of_each_box():
+    model = small_model("lite", "resnet", test_cfg=dict(embeddings_from_backbone=True))
+    y, x = torch.meshgrid(*(4 * torch.arange(side) + 2.0 for side in MAP), indexing="ij")
+    positions = torch.stack([x, y])[None]  # of each cell's middle, in pixels
+    found = model._embed(torch.tensor([[10.0, 8, 50, 48]]), positions, None, MAP)
+    assert_close(found, torch.tensor([[30.0, 18, 30, 38]]))
+
+
 def test_blank_frames_have_no_tracks():
     frames = [labelled([], frame_id=t) for t in range(2)]
     model = small_model(**{"test_cfg.score_thr": 0.99}).eval()

@@ -13,14 +13,11 @@ from mmdet.models.backbones import ResNet
 from mmdet.structures import DetDataSample
 from torch import Tensor, nn
 
-from dab_mm.layers.cells import sample_map
+from dab_mm.layers.cells import pool_stripes
 from dab_mm.layers.tokens import content_box
 from dab_mm.ops.transfer import upload
 
 RESNET_STAGE = 1  # of stride 8
-STRIPES = 2  # from a box's top to its bottom
-ROWS_A_STRIPE = 4
-COLUMNS = (0.2, 0.4, 0.6, 0.8)  # shares of a box's width; its edges show mostly background
 
 
 @contextmanager
@@ -48,15 +45,11 @@ def keeping_finest_map(backbone: Any) -> Iterator[list[Tensor]]:
 
 
 def box_features(features: Tensor, corners: Tensor, sample: DetDataSample) -> Tensor:
-    """The mean of `features` [1, D, h, w] in each stripe of each box, [N, STRIPES * D].
+    """`pool_stripes` of `features` [1, D, h, w], on their device.
 
-    `corners` [N, 4] are on the host, in the original image's pixels. The result is on the device.
+    `corners` [N, 4] are on the host, in the original image's pixels.
     """
-    rows = (torch.arange(STRIPES * ROWS_A_STRIPE) + 0.5) / (STRIPES * ROWS_A_STRIPE)
-    shares = torch.cartesian_prod(rows, torch.tensor(COLUMNS)).flip(1)
-    pixels = torch.lerp(corners[:, None, :2], corners[:, None, 2:], shares.to(corners.dtype))
-    in_input = pixels * torch.tensor(sample.scale_factor) + torch.tensor(content_box(sample)[:2])
-    points = in_input / torch.tensor(sample.batch_input_shape[::-1])
-    samples = sample_map(features, upload(points.reshape(1, -1, 2), features, torch.float32))
-    stripes = samples[0].unflatten(0, (len(corners), STRIPES, len(shares) // STRIPES))
-    return stripes.mean(2).flatten(1)
+    scale, origin = torch.tensor(sample.scale_factor), torch.tensor(content_box(sample)[:2])
+    in_input = corners.unflatten(1, (2, 2)) * scale + origin
+    shares = in_input / torch.tensor(sample.batch_input_shape[::-1])
+    return pool_stripes(features, upload(shares.flatten(1), features, torch.float32))

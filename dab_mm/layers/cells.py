@@ -11,6 +11,10 @@ from dab_mm.ops.linear import linear
 from dab_mm.ops.memory import float_zeros
 from dab_mm.ops.transfer import upload
 
+STRIPES = 2  # from a box's top to its bottom
+ROWS_A_STRIPE = 4
+COLUMNS = (0.2, 0.4, 0.6, 0.8)  # shares of a box's width; its edges show mostly background
+
 
 def window(cells: Tensor, steps: range = range(-1, 2)) -> Tensor:
     """[..., 2] to the square of cells around each, row by row: by default [..., 9, 2]."""
@@ -39,6 +43,18 @@ def sample_map(features: Tensor, points: Tensor) -> Tensor:
     grid = 2 * points[:, :, None] - 1
     samples = F.grid_sample(features.to(grid.dtype), grid, align_corners=False)
     return samples[..., 0].transpose(1, 2)
+
+
+def pool_stripes(features: Tensor, corners: Tensor) -> Tensor:
+    """The mean of `features` [1, D, H, W] in each stripe of each box, [N, STRIPES * D].
+
+    `corners` [N, 4] are from 0 to 1 between the map's outer edges.
+    """
+    num_rows = STRIPES * ROWS_A_STRIPE
+    grid = [(x, (row + 0.5) / num_rows) for row in range(num_rows) for x in COLUMNS]
+    points = torch.lerp(corners[:, None, :2], corners[:, None, 2:], upload(grid, corners))
+    samples = sample_map(features, points.reshape(1, -1, 2))[0]
+    return samples.unflatten(0, (len(corners), STRIPES, len(grid) // STRIPES)).mean(2).flatten(1)
 
 
 class LazyMap:

@@ -60,7 +60,9 @@ class BaseNetwork(BaseModel):
 
     def extract_feat(self, images: Tensor) -> tuple[Tensor, ...]:
         """From `images` [B, 3, H, W] to feature maps [B, D, h, w], the finest first."""
-        maps = self.backbone(images)
+        return self.apply_neck(self.backbone(images))
+
+    def apply_neck(self, maps: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         if isinstance(self.neck, ChannelMapper) and len(self.neck.convs) != len(maps):
             raise InputError(
                 f"the backbone gives {len(maps)} levels and the neck takes {len(self.neck.convs)}: "

@@ -10,7 +10,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from dab_mm.errors import InputError, not_finite
-from dab_mm.layers.cells import sample_map
+from dab_mm.layers.cells import pool_stripes, sample_map
 from dab_mm.layers.network import init_transformer_weights
 from dab_mm.layers.tokens import MaskedTokens, padding_mask
 from dab_mm.ops.gather import widths_and_heights
@@ -61,6 +61,8 @@ class TransCenterV2(BaseTransCenter):
     Args:
         neck: Gives a level of the decoder's width for each of its `in_channels`, or `num_outs`.
         train_cfg: As for `BaseTransCenter`. Its `noise` has the fields of `QueryNoise`.
+        test_cfg: As for `BaseTransCenter`. With `embeddings_from_backbone`, a box's appearance is
+            the backbone's finest map pooled in it, rather than the fused map at its centre.
     """
 
     def __init__(
@@ -185,12 +187,12 @@ class TransCenterV2(BaseTransCenter):
     def _track_frame(
         self, image: Tensor, frame: DetDataSample, previous: _PreviousTracks | None
     ) -> _PreviousTracks:
-        levels = self.extract_feat(image)
+        backbone_maps = self.backbone(image)
+        levels = self.apply_neck(backbone_maps)
         features = self.fusion(levels)
         size = self._map_size(image, features)
         logits, detections, _ = self._find_objects(features)
-        points = _shares(centres_of(detections.bboxes) / STRIDE, size)
-        detections.embeddings = sample_map(features, points[None])[0].float()
+        detections.embeddings = self._embed(detections.bboxes, backbone_maps[0], features, size)
         frame.track_displacements = self._follow(previous, image, frame, levels, size)
         self._set_detections(frame, logits, detections)
         tracks = frame.pred_track_instances = self.tracker.track(data_sample=frame)
@@ -200,6 +202,14 @@ class TransCenterV2(BaseTransCenter):
         cells = Placement.of(frame).to_input(centres).clamp(min=0).minimum(last_pixel) / STRIDE
         queries = Queries.at(upload(cells[None], logits), levels[0], size)
         return _PreviousTracks(tracks.instances_id.clone(), centres, queries)
+
+    def _embed(self, corners: Tensor, backbone_map: Tensor, features: Tensor, size: Size) -> Tensor:
+        """The appearance [N, D] of the boxes at `corners` [N, 4], in the input's pixels."""
+        if self.test_cfg.get("embeddings_from_backbone"):
+            shares = _shares(corners.unflatten(1, (2, 2)) / STRIDE, size)
+            return pool_stripes(backbone_map, shares.flatten(1)).float()
+        centres = _shares(centres_of(corners) / STRIDE, size)
+        return sample_map(features, centres[None])[0].float()
 
     def _follow(
         self,
