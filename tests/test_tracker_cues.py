@@ -17,7 +17,8 @@ from dab_mm.association.frames import Frame
 from dab_mm.association.settings import TrackerSettings
 from dab_mm.data import mot_file
 from dab_mm.data.video import read_frames
-from dab_mm.detection.box_features import STRIPES, box_features
+from dab_mm.detection.box_features import box_features
+from dab_mm.layers.cells import STRIPES
 
 NO_BOXES = np.zeros((0, 4))
 

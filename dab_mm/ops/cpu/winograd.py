@@ -29,15 +29,16 @@ from dab_mm.ops.cpu.winograd_transforms import (
 )
 
 _TILES_PER_BLOCK = 48
-_CHANNEL_MULTIPLE = 64  # the most that `LANES` can be
+_NARROW_CHANNELS, _NARROW_PIXELS = 64, 4096  # with fewer channels, it takes this many pixels to pay
 
 
 def is_faster(x: Tensor, weight: Tensor) -> bool:
     """Whether `convolve` supports these, and there are enough pixels to repay the transforms."""
     outputs, inputs = weight.shape[:2]
     is_3x3 = weight.shape[2:] == (3, 3)
-    fills_vectors = outputs % LANES == 0 and inputs % _CHANNEL_MULTIPLE == 0
-    is_large = x.numel() // x.shape[1] >= max(outputs, inputs)
+    fills_vectors = outputs % LANES == 0 and inputs % LANES == 0
+    min_pixels = _NARROW_PIXELS if inputs < _NARROW_CHANNELS else max(outputs, inputs)
+    is_large = x.numel() // x.shape[1] >= min_pixels
     return x.dtype == torch.float32 and is_3x3 and fills_vectors and is_large
 
 
