@@ -190,8 +190,10 @@ def run_commands(case, out, precision):
     flags = [] if precision == "fp16" else flags
     with torch.autocast(get_device(), torch.float16) if precision == "fp16" else nullcontext():
         explain = ["--explain"] * case.is_tracker
+        # Which of two overlapping boxes of like score is the duplicate depends on rounding.
+        every_box = "--score-thr=0", "--duplicate-iou=1", "--confirm-frames=1"
         runs["track"] = run(
-            "track", case.checkpoint, case.clip, "--out", out, *flags, *explain, "--score-thr=0"
+            "track", case.checkpoint, case.clip, "--out", out, *flags, *explain, *every_box
         )
         if not case.is_tracker:
             images = case.clip / "img1"
