@@ -35,7 +35,7 @@ class ObjectTargets(NamedTuple):
             return self
         cells = window(self.cells, range(-radius, radius + 1))  # [N, K, 2]
         box_offset = self.box_offset[:, None] + self.cells[:, None] - cells
-        repeated = self._make(field.repeat_interleave(cells.shape[1], 0) for field in self)
+        repeated = ObjectTargets(*(field.repeat_interleave(cells.shape[1], 0) for field in self))
         return repeated._replace(cells=cells.flatten(0, 1), box_offset=box_offset.flatten(0, 1))
 
 
