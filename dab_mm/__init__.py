@@ -41,12 +41,14 @@ _LAZY_NAMES = {
     "Tracker": "apis.tracker",
     "Tracks": "apis.results",
 }
+_NEED_THE_STACK = ("empty_cache", "load_model", "train")
 
 compat.install()
 
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY_NAMES:
-        compat.require_stack()
+        if name in _NEED_THE_STACK:
+            compat.require_stack()
         return getattr(import_module(f"dab_mm.{_LAZY_NAMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -22,9 +22,8 @@ DATASETS = _child(mmengine.registry.DATASETS, "data.coco_dataset", "data.clip_da
 DATA_SAMPLERS = _child(mmengine.registry.DATA_SAMPLERS, "data.clip_datasets")
 TRANSFORMS = _child(
     mmengine.registry.TRANSFORMS,
-    "data.caching",
-    "data.images",
     "data.frame_transforms",
+    "data.loading",
     "data.resizing",
     "data.window",
 )

@@ -39,9 +39,7 @@ def test_the_cap_on_detections_is_printed_and_can_be_set(
 ):
     boxes = np.array([[10 * n, 0, 8, 8] for n in range(150)])
     path, logged = write_coco(tmp_path / "val.json", boxes.tolist()), []
-    monkeypatch.setattr(
-        "dab_mm.evaluation.coco_scores.print_log", lambda text, _: logged.append(text)
-    )
+    monkeypatch.setattr("dab_mm.evaluation.coco_scores.log", logged.append)
     metric = METRICS.build(dict(type="dab_mm.CocoMetric", ann_file=str(path), max_detections=cap))
     metric.dataset_meta = dict(classes=("größe",))
     corners = torch.tensor(np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])).float()

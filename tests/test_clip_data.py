@@ -143,7 +143,7 @@ def test_occluded_boxes_are_trained_on_but_not_invisible_ones(
     name, visibility, trained, tmp_path, monkeypatch
 ):
     logged = []
-    monkeypatch.setattr("dab_mm.data.reading.print_log", lambda text, *_: logged.append(text))
+    monkeypatch.setattr("dab_mm.data.reading.log", lambda text, *_: logged.append(text))
     text = f"1,1,10,5,8,20,1,1,0\n1,2,30,5,8,20,1,1,{visibility}\n"
     assert ids_of(dataset(write_sequence(tmp_path / name, text, frames=1))) == [trained]
     assert ("of 2 boxes, 1 ignored" in "".join(logged)) == (trained == [2])

@@ -42,7 +42,7 @@ def written(folder, contents, encoding="utf-8"):
 @pytest.fixture
 def logged(monkeypatch):
     messages = []
-    monkeypatch.setattr("dab_mm.data.reading.print_log", lambda text, *_: messages.append(text))
+    monkeypatch.setattr("dab_mm.data.reading.log", lambda text, *_: messages.append(text))
     return messages
 
 

@@ -39,7 +39,7 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def logged(monkeypatch):
     messages = []
-    monkeypatch.setattr("dab_mm.data.reading.print_log", lambda text, *_: messages.append(text))
+    monkeypatch.setattr("dab_mm.data.reading.log", lambda text, *_: messages.append(text))
     return messages
 
 

@@ -108,7 +108,7 @@ def boxes_in(data):
 @pytest.fixture
 def logged(monkeypatch):
     messages = []
-    monkeypatch.setattr("dab_mm.data.reading.print_log", lambda text, *_: messages.append(text))
+    monkeypatch.setattr("dab_mm.data.reading.log", lambda text, *_: messages.append(text))
     return messages
 
 

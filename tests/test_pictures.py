@@ -17,7 +17,8 @@ from dab_mm import InputError
 from dab_mm.data import image_check
 from dab_mm.data.footage import open_footage
 from dab_mm.data.image_check import require_images
-from dab_mm.data.images import LoadImage, as_bgr, picture_name, read_image, write_image
+from dab_mm.data.images import as_bgr, picture_name, read_image, write_image
+from dab_mm.data.loading import LoadImage
 from dab_mm.data.media import kind_of, open_media
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)
@@ -92,7 +93,7 @@ def test_images_past_the_limits(tmp_path):
 def logged(monkeypatch):
     messages = []
     for module in ("images", "reading"):
-        monkeypatch.setattr(f"dab_mm.data.{module}.print_log", lambda m, *_: messages.append(m))
+        monkeypatch.setattr(f"dab_mm.data.{module}.log", lambda m, *_: messages.append(m))
     return messages
 
 

@@ -15,7 +15,7 @@ from mmengine.structures import InstanceData
 from dab_mm.apis.models import load_model
 from dab_mm.data.clip import common_name
 from dab_mm.data.config_parts import datasets_of
-from dab_mm.data.images import with_our_loader
+from dab_mm.data.loading import with_our_loader
 from dab_mm.errors import InputError, some_of
 from dab_mm.ops.transfer import download_instances
 

@@ -5,17 +5,19 @@ import atexit
 import gc
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from functools import cache
-from importlib import import_module
 
 from dab_mm.cli import convert, demo, detect, evaluate, export, running, stock, track
 from dab_mm.cli.signals import exit_status, sigterm_as_interrupt
 from dab_mm.cli.version import VersionAction
 from dab_mm.compat import require_stack
+from dab_mm.compat.on_import import when_imported
 from dab_mm.data.urls import without_secrets
 from dab_mm.errors import InputError
 from dab_mm.own_parts import import_parts
+
+# These import PyTorch and MMDetection only if they are given a checkpoint.
+_LIGHT_COMMANDS = (detect.run, track.run, evaluate.run)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -55,9 +57,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"unrecognized arguments: {' '.join(map(without_secrets, unknown))}")
     try:
         with sigterm_as_interrupt():
-            require_stack()
-            _import_stack()
-            import_parts(getattr(options, "imports", ()))
+            _keep_stack_from_collector()
+            own_parts = getattr(options, "imports", ())
+            if own_parts or options.run not in _LIGHT_COMMANDS:
+                require_stack()
+            import_parts(own_parts)
             options.run(options)
     except (InputError, FloatingPointError, OSError) as error:
         # A data loader puts its worker's traceback in front of the message.
@@ -67,11 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 @cache
-def _import_stack() -> None:
-    """Out of the garbage collector's sight, or it would spend seconds searching these modules."""
-    gc.disable()
-    with redirect_stdout(sys.stderr):  # some print as they load
-        import_module("mmdet.datasets")
-    gc.freeze()
+def _keep_stack_from_collector() -> None:
+    """Its modules live as long as the command does, and each search of them would take long."""
+    when_imported("mmdet.datasets", gc.freeze)
     atexit.register(gc.unfreeze)  # or Triton lists its objects as leaked
-    gc.enable()

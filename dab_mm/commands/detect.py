@@ -15,15 +15,14 @@ from dab_mm.apis.detector import Detector
 from dab_mm.apis.results import Detections
 from dab_mm.background import in_background, uninterrupted
 from dab_mm.commands.drawings import Drawings
-from dab_mm.commands.evaluate import DETECTIONS_FILE
 from dab_mm.commands.inputs import Inputs, find_inputs
 from dab_mm.commands.outcome import Outcome, fault_of, renamed_line, skipped_line
-from dab_mm.data.coco_writer import coco_writer
+from dab_mm.data.coco_writer import DETECTIONS_FILE, coco_writer
 from dab_mm.data.image_formats import format_by_name
 from dab_mm.data.images import picture_name
 from dab_mm.data.media import open_media
 from dab_mm.outputs import Outputs, digest_of, numbered
-from dab_mm.visualization.hook import EXPLANATIONS
+from dab_mm.visualization import EXPLANATIONS
 
 PICTURES = "pictures"
 

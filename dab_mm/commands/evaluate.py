@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dab_mm.commands.report import Report
 from dab_mm.data import mot_file, mot_sequences
 from dab_mm.data.clip import Classes, ClipInfo, benchmark_distractors
 from dab_mm.data.coco_file import CocoFile
+from dab_mm.data.coco_writer import DETECTIONS_FILE
 from dab_mm.data.folders import check_sequence_labels, find_sequence_splits
 from dab_mm.data.labelled_videos import videos_for
 from dab_mm.data.labels.data_yaml import YAML_SUFFIXES
@@ -30,8 +30,6 @@ from dab_mm.evaluation.joining import RESULTS, Account
 from dab_mm.evaluation.mot_scores import TrackedClip, score_clips
 from dab_mm.evaluation.report import Scores, account_report, as_report
 from dab_mm.outputs import Outputs
-
-DETECTIONS_FILE = "detections.json"
 
 
 def evaluate(
@@ -121,6 +119,8 @@ def _score_detections(
 
 
 def _write_report(comparison: Comparison, results: Path, folder: Path) -> dict[str, Any]:
+    from dab_mm.commands.report import Report  # matplotlib is slow to import
+
     truth = comparison.truth
     if not comparison.has_objects:
         raise InputError(f"{truth.path}: has only crowds, so there is nothing to report on")

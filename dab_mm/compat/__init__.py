@@ -1,8 +1,9 @@
 """All that exists only because of an upstream version. Nothing outside this package checks one."""
 
+import gc
 import sys
 from contextlib import redirect_stdout
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -13,6 +14,8 @@ from dab_mm.compat.on_import import when_imported
 from dab_mm.compat.stock_detectors import refuse_parts_that_do_not_fit
 from dab_mm.compat.stock_inference import refuse_weights_that_do_not_fit
 from dab_mm.errors import InputError
+
+STACK = ("torch", "mmcv", "mmengine", "mmdet")
 
 
 def install() -> None:
@@ -30,13 +33,23 @@ def install() -> None:
     refuse_parts_that_do_not_fit()
 
 
+@cache
 def require_stack() -> None:
-    """Stop with a hint unless the OpenMMLab packages are installed."""
-    if missing := [name for name in ("mmcv", "mmdet", "mmengine") if not find_spec(name)]:
+    """Import PyTorch and MMDetection, or stop with a hint. Call it before importing either."""
+    if missing := [name for name in STACK if not find_spec(name)]:
         raise InputError(
-            f"{', '.join(missing)} not installed: install dab-mm with its extra, as in "
-            "pip install '.[lite]', to get MMDetection without a compiler"
+            f"{', '.join(missing)} not installed: only exported .onnx models run without PyTorch "
+            "and MMDetection. To train or to open a checkpoint, install dab-mm with its extra, as "
+            "in pip install '.[lite]', which needs no compiler"
         )
+    was_collecting = gc.isenabled()
+    gc.disable()  # or it would spend seconds searching these modules
+    try:
+        with redirect_stdout(sys.stderr):  # some print as they load
+            import_module("mmdet.datasets")
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def import_trackeval() -> ModuleType:

@@ -6,15 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from mmdet import datasets
+from mmdet.datasets.api_wrappers import COCO
 
 from dab_mm.data.coco_file import CocoFile
 from dab_mm.data.image_check import require_images
-from dab_mm.data.images import read_image, with_our_loader
+from dab_mm.data.images import read_image
+from dab_mm.data.loading import with_our_loader
 from dab_mm.data.reading import log_counts
 from dab_mm.errors import InputError
 from dab_mm.registry import DATASETS
 
 _USED = "used"
+
+
+class MMDetCocoFile(CocoFile, COCO):
+    """With the names by which MMDetection's data set and metric call pycocotools."""
 
 
 @DATASETS.register_module()
@@ -35,7 +41,7 @@ class CocoDataset(datasets.CocoDataset):
         super().__init__(pipeline=with_our_loader(list(pipeline)), **settings)
 
     def COCOAPI(self, path: str) -> CocoFile:
-        return CocoFile(path, self.split, self.val_share, self.data_prefix.get("img"))
+        return MMDetCocoFile(path, self.split, self.val_share, self.data_prefix.get("img"))
 
     def load_data_list(self) -> list[dict]:
         self._fates: Counter[str] = Counter()

@@ -12,7 +12,7 @@ from logging import WARNING
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from mmdet.datasets.api_wrappers import COCO
+from pycocotools.coco import COCO
 
 from dab_mm.data.clip import require_pixels
 from dab_mm.data.folders import is_coco_file, read_label_files

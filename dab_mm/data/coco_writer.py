@@ -7,6 +7,8 @@ from typing import IO
 
 import numpy as np
 
+DETECTIONS_FILE = "detections.json"
+
 
 class CocoWriter:
     def __init__(self, file: IO[str]) -> None:

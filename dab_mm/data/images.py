@@ -6,12 +6,10 @@ from contextlib import suppress
 from itertools import count
 from logging import WARNING
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cv2
 import numpy as np
-from mmcv.transforms import BaseTransform
-from mmengine.logging import print_log
 from PIL import ExifTags, Image
 
 from dab_mm.data.image_formats import (
@@ -24,7 +22,7 @@ from dab_mm.data.image_formats import (
 )
 from dab_mm.data.limits import require_aspect_ratio
 from dab_mm.errors import InputError, some_of
-from dab_mm.registry import TRANSFORMS
+from dab_mm.log import log
 
 ImageSource = EncodedImage | bytearray | memoryview | np.ndarray | Image.Image
 
@@ -81,8 +79,7 @@ def read_image(source: EncodedImage, labelled_size: tuple[int, int] | None = Non
     """BGR, turned as its EXIF data says, unless only the stored pixels have the `labelled_size`."""
     pixels, is_cut_short = decode_image(source, labelled_size)
     if is_cut_short:  # the logger shows a warning only once
-        message = f"{name_of(source)}: the file is cut short. Any missing part is grey"
-        print_log(message, "current", WARNING)
+        log(f"{name_of(source)}: the file is cut short. Any missing part is grey", WARNING)
     return pixels
 
 
@@ -208,30 +205,3 @@ def write_image(path: Path, picture: np.ndarray) -> None:
     suffix = f".{named_format}" if named_format in _WRITTEN_FORMATS else ".jpg"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(cv2.imencode(suffix, picture)[1].tobytes())
-
-
-@TRANSFORMS.register_module()
-class LoadImage(BaseTransform):
-    """Reads `img_path`, unless the image is there already."""
-
-    def transform(self, results: dict) -> dict:
-        if "img" not in results:
-            size = (results["width"], results["height"]) if "width" in results else None
-            # The data set has named the files that are cut short; each worker would repeat it.
-            results["img"], _ = decode_image(results["img_path"], size)
-        results["img_shape"] = results["ori_shape"] = results["img"].shape[:2]
-        return results
-
-
-def with_our_loader(steps: Any) -> Any:
-    """A pipeline's config with `LoadImage` for each plain `LoadImageFromFile`.
-
-    Configs keep the stock name, because MMDetection's `DetInferencer` looks for it.
-    """
-    if isinstance(steps, list):
-        return list(map(with_our_loader, steps))
-    if not isinstance(steps, dict):
-        return steps
-    if {key: value for key, value in steps.items() if value} == {"type": "LoadImageFromFile"}:
-        return {"type": "dab_mm.LoadImage"}
-    return {key: with_our_loader(value) for key, value in steps.items()}

@@ -9,9 +9,7 @@ from logging import WARNING
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
-import av
-
-from dab_mm.compat.pyav import LENIENT_METADATA
+from dab_mm.compat.pyav import av, lenient_metadata
 from dab_mm.data.frame_cache import cached_frames
 from dab_mm.data.reading import log_once
 from dab_mm.data.video import is_named_as_video, is_video
@@ -94,7 +92,7 @@ def _with_short_gaps(numbers: list[int]) -> Iterator[int]:
 
 def _require_square_pixels(video: Path) -> None:
     """We read a video as a player stretches it, and a labelling tool may not."""
-    with video.open("rb") as data, av.open(data, "r", **LENIENT_METADATA) as file:
+    with video.open("rb") as data, av.open(data, "r", **lenient_metadata()) as file:
         aspect = file.streams.video[0].sample_aspect_ratio or 1
     if not math.isclose(aspect, 1, rel_tol=0.005):
         raise InputError(

@@ -8,7 +8,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from mmengine.logging import print_log
+from dab_mm.log import log
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ def reading_once() -> Iterator[None]:
     finally:
         _reading.reset(token)
         for message, level in sorted(reading.messages.items(), key=lambda item: item[1]):
-            print_log(message, "current", level)
+            log(message, level)
 
 
 def shared_parse(parse: Callable[..., T]) -> Callable[..., T]:
@@ -59,7 +59,7 @@ def shared_parse(parse: Callable[..., T]) -> Callable[..., T]:
 
 def log_once(message: str, level: int = logging.INFO) -> None:
     if (reading := _reading.get()) is None:
-        print_log(message, "current", level)
+        log(message, level)
     else:
         reading.messages[message] = level
 

@@ -9,10 +9,9 @@ from functools import partial
 from tempfile import TemporaryFile
 from typing import IO, Any
 
-import av
 import certifi
 
-from dab_mm.compat.pyav import LENIENT_METADATA
+from dab_mm.compat.pyav import av, lenient_metadata
 from dab_mm.data import live, urls, video
 from dab_mm.data.frames import Footage, Frame, Frames
 from dab_mm.data.video_decoder import Decoded, VideoDecoder
@@ -69,7 +68,7 @@ def _connect(url: str, format: str | None = None, **more_options: str) -> Any:
     url = scheme + url[len(scheme) :]
     try:
         return av.open(
-            url, "r", format, container_options=options, timeout=timeout, **LENIENT_METADATA
+            url, "r", format, container_options=options, timeout=timeout, **lenient_metadata()
         )
     except av.FFmpegError as error:  # its text holds the whole URL
         cause = _IO_ERROR if error.errno == errno.EIO else error.strerror

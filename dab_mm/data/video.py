@@ -11,10 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-import av
 import numpy as np
 
-from dab_mm.compat.pyav import LENIENT_METADATA
+from dab_mm.compat.pyav import av, lenient_metadata
 from dab_mm.data.frames import DEFAULT_FRAME_RATE, Footage, Frame, Frames
 from dab_mm.data.image_formats import format_by_name, is_heif
 from dab_mm.data.limits import require_aspect_ratio
@@ -77,7 +76,8 @@ def open_contained(data: IO[bytes]) -> Any:
     """FFmpeg gets a nameless file and no protocols. So it judges by the contents, where it would
     play any ``.txt`` as ANSI art, and a playlist can't send it to other files or to the network.
     """
-    return av.open(data, "r", container_options={"protocol_whitelist": "none"}, **LENIENT_METADATA)
+    options = {"protocol_whitelist": "none"}
+    return av.open(data, "r", container_options=options, **lenient_metadata())
 
 
 def video_stream(file: Any, source: object, is_picture: bool = False) -> Any:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import av
+from dab_mm.compat.pyav import av
 
 _MAX_GAP_SECONDS = 60  # a longer gap is a jump of the clock
 _MAX_JITTER_SECONDS = 0.2  # and so is a longer step back

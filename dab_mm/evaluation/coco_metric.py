@@ -11,7 +11,7 @@ import numpy as np
 from mmdet import evaluation
 from mmengine.logging import print_log
 
-from dab_mm.data.coco_file import CocoFile
+from dab_mm.data.coco_dataset import MMDetCocoFile
 from dab_mm.evaluation.coco_scores import (
     COCO_MAX_DETECTIONS,
     announce_cap,
@@ -52,7 +52,8 @@ class CocoMetric(evaluation.CocoMetric):
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
-        self._coco_api, self.max_detections = CocoFile(ann_file, split, val_share), max_detections
+        self._coco_api = MMDetCocoFile(ann_file, split, val_share)
+        self.max_detections = max_detections
         if classes:
             self._coco_api.keep_classes(classes)
         self._true_classes = self._coco_api.class_names  # before the model's own are added

@@ -6,9 +6,9 @@ from typing import Any
 
 import hotcoco
 import numpy as np
-from mmengine.logging import print_log
 
 from dab_mm.data.coco_file import CocoFile
+from dab_mm.log import log
 
 COCO_MAX_DETECTIONS = 100
 # The columns of a detection: its image's rank, (x, y, w, h), score, and index among the categories.
@@ -20,10 +20,9 @@ Figures = dict[str, float]
 
 def announce_cap(truth: CocoFile, max_detections: int) -> None:
     counts = Counter((box["image_id"], box["category_id"]) for box in truth.anns.values())
-    print_log(
+    log(
         f"AP counts at most {max_detections} detections of a class in an image, and the data has "
-        f"up to {max(counts.values(), default=0)}. --max-detections sets the cap",
-        "current",
+        f"up to {max(counts.values(), default=0)}. --max-detections sets the cap"
     )
 
 

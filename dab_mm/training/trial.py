@@ -21,7 +21,7 @@ from torchvision.ops import box_convert, box_iou
 from dab_mm.checkpoints.checkpoint import Checkpoint, misfit_error
 from dab_mm.data.coco_file import CocoFile
 from dab_mm.data.config_parts import Size, change_sizes, datasets_of, image_sizes, with_short_side
-from dab_mm.data.images import with_our_loader
+from dab_mm.data.loading import with_our_loader
 from dab_mm.data.names import match_classes
 from dab_mm.evaluation.coco_scores import COCO_MAX_DETECTIONS, figures, ranks, run_coco_eval
 from dab_mm.training.data_folder import labels_of

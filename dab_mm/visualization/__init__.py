@@ -1,1 +1,3 @@
 """Pictures of what the models find."""
+
+EXPLANATIONS = "explanations"  # the folder for pictures of where a model looked

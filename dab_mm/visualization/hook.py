@@ -16,12 +16,11 @@ from dab_mm.detection.detector import TransformerDetector
 from dab_mm.outputs import Outputs
 from dab_mm.registry import HOOKS
 from dab_mm.tracking.clips import FrameCounter
+from dab_mm.visualization import EXPLANATIONS
 from dab_mm.visualization.boxes import colour_of, draw_box, draw_detections
 from dab_mm.visualization.explanations import explain_detection, explain_frame
 from dab_mm.visualization.lettering import class_caption
 from dab_mm.visualization.tracks import TrackPainter
-
-EXPLANATIONS = "explanations"
 
 
 @HOOKS.register_module()

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-import mmcv
+import cv2
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -26,8 +26,9 @@ _TAG_SIZE, _TAG_HEIGHT, _DPI = 1.3, 19, 110
 def draw_mistakes(image: np.ndarray, rank: int, diagnosis: Diagnosis) -> np.ndarray:
     """The BGR image of this rank at a fixed size, with its hits, misses and false boxes."""
     scale = PICTURE_SIDE / max(image.shape[:2])
-    interpolation = "area" if scale < 1 else "bilinear"
-    picture = mmcv.imrescale(image, scale, interpolation=interpolation)
+    interpolation = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
+    height, width = (max(round(scale * side), 1) for side in image.shape[:2])
+    picture = cv2.resize(image, (width, height), interpolation=interpolation)
     matching = diagnosis.matching
     hits, missed, false = (
         rows[rows[:, IMAGE] == rank] for rows in (matching.hits, matching.missed, matching.false)
