@@ -53,11 +53,12 @@ def require_stack() -> None:
 
 
 def import_trackeval() -> ModuleType:
-    """TrackEval's new releases demand NumPy 2, so dab-mm can't require it outright."""
+    """TrackEval demands NumPy 2 and the OpenCV with windows, so dab-mm can't require it."""
     if not find_spec("trackeval"):
         raise InputError(
             "scoring tracks needs TrackEval: pip install trackeval, or, to stay on NumPy 1, "
-            "pip install trackeval==1.0.0"
+            "pip install trackeval==1.0.0. Beside a headless OpenCV, which those would replace, "
+            "pip install --no-deps trackeval tabulate"
         )
     with redirect_stdout(None):  # it reports data sets that it can't import
         return import_module("trackeval")
