@@ -46,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             track.add_arguments,
             "follow objects through videos, frames, streams or a camera",
         ),
-        ("eval", evaluate.add_arguments, "score result files against ground truth"),
+        ("eval", evaluate.add_arguments, "score result files, or a model, against ground truth"),
         ("export", export.add_arguments, "write a checkpoint as ONNX"),
         ("convert", convert.add_arguments, "write a foreign checkpoint as one of ours"),
         ("stock", stock.add_arguments, "run one of MMDetection's own tools"),

@@ -34,7 +34,11 @@ class Report:
         self.page = outputs.folder / self._names[PAGE]
 
     def write(
-        self, diagnosis: Diagnosis, subject: Path, truth: CocoFile, path_of: Callable[[Any], Path]
+        self,
+        diagnosis: Diagnosis,
+        subject: str | Path,
+        truth: CocoFile,
+        path_of: Callable[[Any], Path],
     ) -> None:
         """`subject` is what was scored, and `path_of` tells where the image of an id lies.
 
@@ -62,9 +66,8 @@ class Report:
         """The picture of each image that could be drawn, by its id."""
         pictures, faults = {}, []
         for name, image in zip(_PICTURES, diagnosis.faulty_images, strict=False):
-            width, height = truth.imgs[image.id]["width"], truth.imgs[image.id]["height"]
             try:
-                pixels = read_image(path_of(image.id), (width, height) if width else None)
+                pixels = read_image(path_of(image.id), truth.image_size(image.id))
             except InputError as error:
                 faults.append(error)
                 continue
@@ -96,7 +99,7 @@ def _in_percent(curves: Curves) -> dict[str, list[float]]:
     return {name: (100 * curve).round(3).tolist() for name, curve in curves.items()}
 
 
-def _page(diagnosis: Diagnosis, images: list[dict], subject: Path, truth: str | Path) -> str:
+def _page(diagnosis: Diagnosis, images: list[dict], subject: str | Path, truth: str | Path) -> str:
     text = files("dab_mm.visualization").joinpath("report.html").read_text("utf-8")
     return Template(text, autoescape=True, trim_blocks=True).render(
         subject=subject,

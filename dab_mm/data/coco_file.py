@@ -102,6 +102,11 @@ class CocoFile(COCO):
         """Where the image should lie. Labels can be scored without their images, so it may not."""
         return self.image_folder / self.image_names[image_id]
 
+    def image_size(self, image_id: Any) -> tuple[int, int] | None:
+        """The width and height that the labels state, if they do."""
+        image = self.imgs[image_id]
+        return (image["width"], image["height"]) if image["width"] else None
+
     def keep_images(self, ids: Collection) -> None:
         """Forget the other images, and their boxes."""
         self._keep(set(ids), self.cats)

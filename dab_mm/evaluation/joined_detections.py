@@ -35,7 +35,13 @@ def joined_detections(path: Path, truth: CocoFile, account: Account) -> np.ndarr
         classes = _join_classes(results, images, truth.whole, account)
     except InputError as error:
         raise InputError(f"{path} doesn't fit {truth.path}: {error}") from error
+    return joined_rows(results, images, classes, truth, account)
 
+
+def joined_rows(
+    results: DetectionFile, images: Mapping, classes: Mapping, truth: CocoFile, account: Account
+) -> np.ndarray:
+    """`images` and `classes` lead from the results' ids to the truth's. The rest is counted."""
     found = results.found
     trained_on = {place for place, id in images.items() if id not in truth.imgs}
     images = {place: id for place, id in images.items() if place not in trained_on}
