@@ -13,13 +13,13 @@ from tempfile import TemporaryDirectory
 import pytest
 import torch
 
-from dab_mm.apis.predictor import Predictor
+from dab_mm.apis.checkpoint_predictor import CheckpointPredictor
 from dab_mm.cli import main
 
 WARM_UP_STEPS = 5
 
 if __name__ == "__main__":
-    calls, starts, predict = [], [], Predictor.predict
+    calls, starts, predict = [], [], CheckpointPredictor.predict_samples
 
     def recorded(*arguments: object) -> list:
         starts.append(time.perf_counter())
@@ -27,7 +27,7 @@ if __name__ == "__main__":
         return predict(*arguments)
 
     with TemporaryDirectory() as out, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Predictor, "predict", recorded)
+        patch.setattr(CheckpointPredictor, "predict_samples", recorded)
         main([*sys.argv[1:], "--out", out])
         command = time.perf_counter() - starts[WARM_UP_STEPS]
 

@@ -41,3 +41,7 @@ def require_score_threshold(score_thr: float | None) -> None:
 def not_finite(samples: Iterable[Any]) -> FloatingPointError:
     images = some_of(sample.get("img_path") or "an array" for sample in samples)
     return FloatingPointError(f"the model's outputs are not finite on the batch of {images}")
+
+
+def no_size_to_change(source: object) -> InputError:
+    return InputError(f"{source}: it resizes images to no set size, so a short side can't be set")

@@ -6,7 +6,9 @@ import torch
 from hypothesis import settings
 from shortcuts import skip_chores
 
-import dab_mm  # noqa: F401  (makes mmdet importable)
+from dab_mm.compat.telemetry import switch_off_telemetry  # dab_mm makes mmdet importable
+
+switch_off_telemetry()  # for the tests and the docs that import a runtime themselves
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -93,3 +95,21 @@ def checkpoints(tmp_path_factory):
         return path
 
     return checkpoint
+
+
+@pytest.fixture(scope="session")
+def exports(checkpoints):
+    """From a config's name to the export of its checkpoint in `checkpoints`. Don't change the file.
+
+    Each export is slow, so the quick tests share that of ``dab_detr_finetune``.
+    """
+    pytest.importorskip("onnxscript")
+    from dab_mm.commands.export import export
+
+    @cache
+    def exported(name):
+        path = checkpoints(name).parent / "exported/model.onnx"
+        export(str(checkpoints(name)), path)
+        return path
+
+    return exported

@@ -17,9 +17,9 @@ LAYOUT = [
     {"commands"},
     {"apis"},
     {"training"},
-    {"visualization", "checkpoints", "evaluation", "data"},
+    {"visualization", "checkpoints", "exported", "evaluation", "data"},
     {"detection", "tracking"},
-    {"layers", "association"},
+    {"layers", "association", "inference"},
     {"ops"},
     {"compat"},
 ]

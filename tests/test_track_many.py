@@ -53,8 +53,10 @@ def clips(moving_shapes, tmp_path_factory):
 def test_a_folder_of_videos_with_a_bad_one(checkpoints, clips, tmp_path, capsys, monkeypatch):
     folder = shutil.copytree(clips, tmp_path / "in", ignore=shutil.ignore_patterns("val"))
     (folder / "cam1/bad.mp4").write_text("Damaged.")
-    loads, load = [], dab_mm.apis.predictor.load_model
-    monkeypatch.setattr("dab_mm.apis.predictor.load_model", lambda *x: loads.append(x) or load(*x))
+    loads, load = [], dab_mm.load_model
+    monkeypatch.setattr(
+        "dab_mm.apis.checkpoint_predictor.load_model", lambda *x: loads.append(x) or load(*x)
+    )
     command = "track", checkpoints("transcenter_demo"), "--score-thr=0", "--out"
     with pytest.raises(SystemExit) as exit:
         run(*command, tmp_path / "all", folder, folder / "cam1/video.mp4")

@@ -16,7 +16,7 @@ import dab_mm
 from dab_mm.checkpoints.backbone import PretrainedBackbone
 from dab_mm.checkpoints.reading import read_checkpoint
 from dab_mm.cli import main
-from dab_mm.commands.export import _metadata
+from dab_mm.commands.describing import describe
 from dab_mm.config_files import read_config
 from dab_mm.layers.tokens import padding_mask
 from dab_mm.training.config import Options, final_config
@@ -238,7 +238,7 @@ def test_a_nested_processor_is_kept_in_converting_explaining_and_exporting(small
     blue, green, red = detector.explain(found)[:, :480].astype(int).transpose(2, 0, 1)
     assert ((red > 150) & (green < 60) & (blue < 30)).sum() < 50
 
-    preprocessing = json.loads(_metadata(detector.model)["preprocessing"])
+    preprocessing = json.loads(describe(detector.model).to_metadata()["preprocessing"])
     assert preprocessing["canvas"] == dict(size=[128, 96], boxes_on_canvas=True)
     assert preprocessing["mean"] == [127.5, 102, 76.5]
 

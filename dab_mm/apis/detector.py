@@ -4,23 +4,25 @@ from collections.abc import Iterable, Iterator
 from io import IOBase
 from logging import WARNING
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
-import torch
-from mmengine import Config
-from mmengine.logging import print_log
 
-from dab_mm.apis.predictor import Predictor
+from dab_mm.apis.predictor import labels_of, open_predictor
 from dab_mm.apis.results import PICTURE_SCORE_THR, Detections
 from dab_mm.background import prefetch
 from dab_mm.data.footage import open_footage
 from dab_mm.data.frames import Footage
 from dab_mm.data.images import ImageSource, as_bgr
 from dab_mm.errors import InputError, require_score_threshold
-from dab_mm.visualization.explanations import explain_detection
+from dab_mm.log import log
+
+if TYPE_CHECKING:
+    import torch
+    from mmengine import Config
 
 GPU_BATCH_SIZE = 8
+NOTHING_TO_EXPLAIN = "an exported model has no anchors or attention to explain: use its checkpoint"
 _BATCHES_SORTED_TOGETHER = 4
 
 
@@ -28,35 +30,41 @@ class Detector:
     """Finds objects in files or their bytes, PIL images, or uint8 BGR arrays [H, W, 3].
 
     Args:
-        checkpoint: This and the next three are as for `load_model`.
+        checkpoint: This and the next three are as for `load_model`. It may also be an exported
+            ``.onnx`` file, which runs without PyTorch.
         classes: Report only the classes of these names.
         score_thr: Report only detections of at least this score.
         batch_size: By default 8 on a GPU, and 1 on a CPU, where padding costs more than it saves.
+        short_side: Resize images to this short side, instead of the model's own. The limit on the
+            long side changes in proportion.
+        runtime: For an exported model, ``openvino`` or ``onnxruntime``. By default, the first of
+            them that is installed.
     """
 
     def __init__(
         self,
         checkpoint: str | Path,
-        config: str | Path | Config | None = None,
-        device: str | torch.device | None = None,
+        config: "str | Path | Config | None" = None,
+        device: "str | torch.device | None" = None,
         precision: str = "fp32",
         classes: Iterable[str] | None = None,
         score_thr: float = 0.0,
         batch_size: int | None = None,
+        short_side: int | None = None,
+        runtime: str | None = None,
     ) -> None:
         require_score_threshold(score_thr)
-        self._predictor = Predictor(checkpoint, config, device, precision, classes)
+        self._predictor = open_predictor(checkpoint, config, device, precision, short_side, runtime)
         if self._predictor.is_tracker:
             raise InputError(
                 f"{checkpoint}: is a tracker's checkpoint, for Tracker and dab-mm track"
             )
         self.model, self.classes = self._predictor.model, self._predictor.classes
-        self.reported_labels, self.score_thr = self._predictor.wanted_labels, score_thr
-        stored_thr = self.model.best_score_thr
+        self.reported_labels = labels_of(classes, self.classes, checkpoint)
+        self.score_thr, self.best_score_thr = score_thr, self._predictor.score_thr
+        stored_thr = self.best_score_thr
         self._picture_thr = PICTURE_SCORE_THR if stored_thr is None else score_thr or stored_thr
-        self.batch_size = batch_size or (
-            1 if next(self.model.parameters()).is_cpu else GPU_BATCH_SIZE
-        )
+        self.batch_size = batch_size or (1 if self._predictor.is_on_cpu else GPU_BATCH_SIZE)
 
     @overload
     def __call__(self, images: ImageSource) -> Detections: ...  # type: ignore[overload-overlap]
@@ -81,27 +89,30 @@ class Detector:
 
     def explain(self, detections: Detections, index: int = 0) -> np.ndarray:
         """A BGR picture of how one detection's anchor moved, and of where it attended."""
+        if self.model is None:
+            raise InputError(NOTHING_TO_EXPLAIN)
+        from dab_mm.visualization.explanations import explain_detection
+
         _, packed = self._prepare(detections.image)
         return explain_detection(self.model, packed, detections.image, detections.boxes[index])
 
-    def _prepare(self, source: ImageSource) -> tuple[np.ndarray, dict]:
+    def _prepare(self, source: ImageSource) -> tuple[np.ndarray, Any]:
         image = as_bgr(source)
         return image, self._predictor.prepare(image)
 
-    def _detect(self, group: list[tuple[np.ndarray, dict]]) -> list[Detections]:
+    def _detect(self, group: list[tuple[np.ndarray, Any]]) -> list[Detections]:
         """Images of like shape share a batch, so that little of it is padding."""
         aspect_ratios = [image.shape[0] / image.shape[1] for image, _ in group]
         order = sorted(range(len(group)), key=aspect_ratios.__getitem__)
         results = {}
         for start in range(0, len(order), self.batch_size):
             batch = order[start : start + self.batch_size]
-            samples = self._predictor.predict([group[index][1] for index in batch])
-            for index, sample in zip(batch, samples, strict=True):
-                found = sample.pred_instances.numpy()
-                kept = found.scores >= self.score_thr
-                columns = found.bboxes[kept], found.scores[kept], found.labels[kept]
+            predictions = self._predictor.predict([group[index][1] for index in batch])
+            for index, found in zip(batch, predictions, strict=True):
+                is_wanted = np.isin(found.labels, self.reported_labels)
+                found = found.select(is_wanted & (found.scores >= self.score_thr))
                 image = group[index][0]
-                results[index] = Detections(*columns, self.classes, image, self._picture_thr)
+                results[index] = Detections(*found, self.classes, image, self._picture_thr)
         return [results[index] for index in range(len(group))]
 
 
@@ -115,7 +126,7 @@ def _frames_of(source: str) -> Iterator[np.ndarray]:
     footage = open_footage(source)
     if footage.skipped:
         message = f"{source}: files skipped as hidden, or not pictures: {footage.skipped}"
-        print_log(message, "current", WARNING)
+        log(message, WARNING)
     return _pixels_of(footage)
 
 
@@ -128,7 +139,7 @@ def _pixels_of(footage: Footage) -> Iterator[np.ndarray]:
     finally:
         if footage.is_live and num_dropped:
             message = f"{footage.name}: frames dropped to keep up: {num_dropped}"
-            print_log(message, "current", WARNING)
+            log(message, WARNING)
 
 
 def _groups(items: Iterator, size: int) -> Iterator[list]:

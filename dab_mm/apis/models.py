@@ -16,6 +16,7 @@ from dab_mm.compat.openmp import keep_teams_whole
 from dab_mm.config_files import building_from, read_config
 from dab_mm.data.inference_pipeline import ensure_test_pipeline
 from dab_mm.errors import InputError
+from dab_mm.exported.reading import is_export
 from dab_mm.training.config import set_precision
 from dab_mm.training.data_folder import set_classes
 
@@ -41,6 +42,8 @@ def load_model(
     Raises:
         InputError: The checkpoint can't be read, or doesn't fit the config.
     """
+    if is_export(checkpoint):
+        raise InputError(f"{checkpoint}: is an exported model, and this needs its checkpoint")
     try:
         device = torch.empty(0, device=device or get_device()).device
     except (AssertionError, RuntimeError) as error:

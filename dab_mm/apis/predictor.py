@@ -1,71 +1,71 @@
-"""What `Detector` and `Tracker` share: a model behind its config's own test pipeline."""
+"""Opening a checkpoint or an exported model, so that both are used in the same way."""
 
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-import torch
-from mmcv.transforms import Compose
-from mmdet.structures import DetDataSample
-from mmengine import Config, DefaultScope
-from mmengine.dataset import pseudo_collate
-from mmengine.structures import InstanceData
 
-from dab_mm.apis.models import load_model
+from dab_mm.compat import require_stack
 from dab_mm.data.clip import common_name
-from dab_mm.data.config_parts import datasets_of
-from dab_mm.data.loading import with_our_loader
 from dab_mm.errors import InputError, some_of
-from dab_mm.ops.transfer import download_instances
+from dab_mm.exported.detector import ExportedDetector
+from dab_mm.exported.reading import is_export, read_export
+from dab_mm.exported.runtimes import load_network
+from dab_mm.inference.decoding import ScoredBoxes
+from dab_mm.inference.resizing import Size
+
+if TYPE_CHECKING:
+    import torch
+    from mmengine import Config
 
 
-class Predictor:
-    def __init__(
-        self,
-        checkpoint: str | Path,
-        config: str | Path | Config | None,
-        device: str | torch.device | None,
-        precision: str,
-        classes: Iterable[str] | None,
-    ) -> None:
-        self.model = load_model(checkpoint, config, device, precision)
-        self.classes: tuple[str, ...] = self.model.dataset_meta["classes"]
-        self.is_tracker = hasattr(self.model, "tracker")
-        self.wanted_labels = labels_of(classes, self.classes, checkpoint)
-        pipeline = datasets_of(self.model.cfg, "test")[0].pipeline
-        with DefaultScope.overwrite_default_scope("mmdet"):
-            self._pipeline = Compose(with_our_loader(pipeline))
+class Predictor(Protocol):
+    """A model with all that goes before and after it. Sizes are (width, height)."""
 
-    def prepare(self, image: np.ndarray, /, **metainfo: Any) -> dict[str, Any]:
-        """One BGR image [H, W, 3], as the model's data loader would give it."""
-        inputs = dict(img=image, img_id=0, img_path=None, instances=[])
-        if self.is_tracker:  # its pipeline takes a list of frames
-            inputs = {key: [value] for key, value in inputs.items()}
-        packed = self._pipeline(inputs)
-        self._image_sample(packed["data_samples"]).set_metainfo(metainfo)
-        return packed
+    classes: tuple[str, ...]
+    score_thr: float | None  # the threshold that a fine-tuning stored
+    trained_size: Size | None  # the limits within which its own config resizes images
+    is_tracker: bool
+    is_on_cpu: bool
+    model: Any  # a checkpoint's MMDetection model, or None
 
-    @torch.no_grad()
-    def predict(self, batch: Sequence[dict[str, Any]]) -> list[DetDataSample]:
-        """Each image's predictions, of the wanted classes only."""
-        outputs = self.model.test_step(pseudo_collate(batch))
-        samples = [self._image_sample(output) for output in outputs]
-        if len(self.wanted_labels) == len(self.classes):
-            return samples
-        for sample in samples:
-            if self.is_tracker:
-                sample.pred_track_instances = self._wanted(sample.pred_track_instances)
-            else:
-                sample.pred_instances = self._wanted(sample.pred_instances)
-        return samples
+    def resized_size(self, size: Size) -> Size:
+        """The size at which the network sees an image of `size`, without any padding."""
 
-    def _image_sample(self, sample: Any) -> DetDataSample:
-        return sample[0] if self.is_tracker else sample
+    def prepare(self, image: np.ndarray, /) -> Any:
+        """A BGR image [H, W, 3] as `predict` takes it. This may run on another thread."""
 
-    def _wanted(self, pred: InstanceData) -> InstanceData:
-        pred = download_instances(pred)  # mmengine refuses an index that is on Apple's GPU
-        return pred[torch.isin(pred.labels, pred.labels.new_tensor(self.wanted_labels))]
+    def predict(self, batch: Sequence[Any]) -> list[ScoredBoxes]:
+        """A detector's boxes of every class, in the pixels of each original image."""
+
+
+def open_predictor(
+    checkpoint: str | Path,
+    config: "str | Path | Config | None" = None,
+    device: "str | torch.device | None" = None,
+    precision: str = "fp32",
+    short_side: int | None = None,
+    runtime: str | None = None,
+) -> Predictor:
+    """The arguments are `Detector`'s. PyTorch is imported only for a checkpoint."""
+    if short_side is not None and not (isinstance(short_side, Integral) and short_side > 0):
+        raise InputError(f"a short side must be a whole number from 1, not {short_side!r}")
+    if is_export(checkpoint):
+        if config is not None:
+            raise InputError(f"{checkpoint}: an exported model takes no config")
+        export = read_export(checkpoint)
+        if export.is_tracker:
+            raise InputError(f"{checkpoint}: is a tracker, for Tracker and dab-mm track")
+        network = load_network(export.path, runtime, str(device or "cpu"), precision)
+        return ExportedDetector(export, network, short_side)
+    if runtime is not None:
+        raise InputError(f"{checkpoint}: a runtime can be chosen only for an exported .onnx file")
+    require_stack()
+    from dab_mm.apis.checkpoint_predictor import CheckpointPredictor
+
+    return CheckpointPredictor(checkpoint, config, device, precision, short_side)
 
 
 def labels_of(names: Iterable[str] | None, classes: Sequence[str], source: object) -> list[int]:

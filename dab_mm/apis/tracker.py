@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from mmdet.structures import DetDataSample
 from mmengine import Config
+from mmengine.structures import InstanceData
 
-from dab_mm.apis.predictor import Predictor
+from dab_mm.apis.predictor import labels_of, open_predictor
 from dab_mm.apis.results import Tracks
 from dab_mm.association.settings import TrackerSettings
 from dab_mm.data.images import ImageSource, as_bgr
@@ -41,13 +42,20 @@ class Tracker:
         classes: Iterable[str] | None = None,
         score_thr: float | None = None,
         frame_rate: float | None = None,
+        short_side: int | None = None,
+        runtime: str | None = None,
         **settings: Any,
     ) -> None:
         require_score_threshold(score_thr)
         TrackerSettings().overridden(**settings)  # a mistake is reported before the model loads
-        self._predictor = Predictor(checkpoint, config, device, precision, classes)
+        self._predictor: Any = open_predictor(
+            checkpoint, config, device, precision, short_side, runtime
+        )
         self.model, self.classes = self._predictor.model, self._predictor.classes
-        self.reported_labels, self.frame_rate = self._predictor.wanted_labels, frame_rate
+        self.reported_labels, self.frame_rate = (
+            labels_of(classes, self.classes, checkpoint),
+            frame_rate,
+        )
         if self._predictor.is_tracker:
             self._tracker = self.model.tracker
         else:
@@ -69,7 +77,8 @@ class Tracker:
         metainfo = dict(frame_id=self._frame_id, frame_rate=self.frame_rate, image=image)
         packed = self._predictor.prepare(image, **metainfo)
         if self._predictor.is_tracker:
-            (sample,) = self._predictor.predict([packed])
+            (sample,) = self._predictor.predict_samples([packed])
+            sample.pred_track_instances = self._wanted(sample.pred_track_instances)
         else:
             sample = self._detect(packed)
             sample.pred_track_instances = self._tracker.track(sample)
@@ -79,7 +88,8 @@ class Tracker:
     def _detect(self, packed: dict[str, Any]) -> DetDataSample:
         """A detector's sample, with `embeddings` for the boxes that the tracker can use."""
         with keeping_finest_map(self.model.backbone) as maps:
-            (sample,) = self._predictor.predict([packed])
+            (sample,) = self._predictor.predict_samples([packed])
+        sample.pred_instances = self._wanted(sample.pred_instances)
         if self._tracker.settings.with_appearance:
             found = sample.pred_instances = download_instances(sample.pred_instances)
             is_usable = found.scores >= self._tracker.settings.lowest_score
@@ -87,3 +97,9 @@ class Tracker:
             found.embeddings = features.new_zeros(len(found), features.shape[1])
             found.embeddings[is_usable] = features
         return sample
+
+    def _wanted(self, pred: InstanceData) -> InstanceData:
+        if len(self.reported_labels) == len(self.classes):
+            return pred
+        pred = download_instances(pred)  # mmengine refuses an index that is on Apple's GPU
+        return pred[torch.isin(pred.labels, pred.labels.new_tensor(self.reported_labels))]

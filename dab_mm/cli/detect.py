@@ -8,7 +8,7 @@ from dab_mm.cli import shared
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", help=shared.CHECKPOINT_HELP)
+    add("checkpoint", help=f"an exported .onnx file, or a checkpoint: {shared.CHECKPOINT_HELP}")
     add("inputs", nargs="+", type=Path, metavar="input", help="an image, a video or a folder")
     add("--out", type=Path, required=True, metavar="DIR", help="for detections.json and pictures/")
     add(

@@ -53,12 +53,23 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     add("--config", help=CONFIG_HELP)
     add("--device", help="such as cpu or cuda:1; default: a GPU, if there is one")
     add("--precision", choices=["fp32", "bf16"], default="fp32")
+    add(
+        "--short-side",
+        type=count,
+        metavar="N",
+        help="resize images to this short side; default: the size that the model was trained for",
+    )
+    add(
+        "--runtime",
+        choices=["openvino", "onnxruntime"],
+        help="for an exported .onnx file; default: the first of these that is installed",
+    )
     add_import(parser)
 
 
 def model_settings(options: Namespace) -> dict[str, Any]:
     names = ("checkpoint", "config", "device", "precision", "classes", "score_thr")
-    return {name: getattr(options, name) for name in names}
+    return {name: getattr(options, name) for name in (*names, "short_side", "runtime")}
 
 
 def finish(summary: str, written: Sequence[Path], faults: Sequence[BaseException]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from dab_mm.apis.detector import Detector
+from dab_mm.apis.detector import NOTHING_TO_EXPLAIN, Detector
 from dab_mm.apis.results import Detections
 from dab_mm.background import in_background, uninterrupted
 from dab_mm.commands.drawings import Drawings
@@ -21,6 +21,8 @@ from dab_mm.data.coco_writer import DETECTIONS_FILE, coco_writer
 from dab_mm.data.image_formats import format_by_name
 from dab_mm.data.images import picture_name
 from dab_mm.data.media import open_media
+from dab_mm.errors import InputError
+from dab_mm.exported.reading import is_export
 from dab_mm.outputs import Outputs, digest_of, numbered
 from dab_mm.visualization import EXPLANATIONS
 
@@ -43,6 +45,8 @@ def detect(
     given: Sequence[Path], out: Path, pictures: bool, explain: int | None, **settings: Any
 ) -> Outcome:
     """`explain` is the index of the detection to explain. `settings` are `Detector`'s."""
+    if explain is not None and is_export(settings["checkpoint"]):
+        raise InputError(f"{settings['checkpoint']}: {NOTHING_TO_EXPLAIN}")
     inputs = find_inputs(given)
     outputs = Outputs(out, "dab-mm detect", *given)
     outputs.claim(DETECTIONS_FILE)
@@ -52,7 +56,7 @@ def detect(
 
     with outputs.drafting() as drafts, Drawings(outputs, drafts) as drawings, ExitStack() as files:
         file = files.enter_context(drawings.open_results(drafts / DETECTIONS_FILE))
-        best_score_thr = detector.model.best_score_thr
+        best_score_thr = detector.best_score_thr
         coco = files.enter_context(coco_writer(file, classes, best_score_thr=best_score_thr))
         album = _Album(outputs, drawings, inputs, detector.score_thr or None)
 

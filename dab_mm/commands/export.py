@@ -1,6 +1,5 @@
 """``dab-mm export``: writing a model as ONNX, and checking the file against PyTorch."""
 
-import json
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from dab_mm.apis.export import graph_of
 from dab_mm.apis.models import load_model
+from dab_mm.commands.describing import describe
 from dab_mm.compat.onnx_export import export_onnx
-from dab_mm.data.config_parts import datasets_of, dicts_in
+from dab_mm.compat.telemetry import import_without_telemetry, switch_off_telemetry
 from dab_mm.detection.detector import TransformerDetector
 from dab_mm.errors import InputError
 from dab_mm.outputs import Outputs
@@ -31,6 +31,7 @@ def export(checkpoint: str, out: Path, config: str | None = None) -> float:
 def _write_and_check(checkpoint: str, out: Path, config: str | None) -> float:
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("exporting needs more packages: pip install onnx onnxruntime onnxscript")
+    switch_off_telemetry()  # the exporter may import ONNX Runtime
     model = load_model(checkpoint, config, device="cpu")
     if not isinstance(model, TransformerDetector | TransCenter | TransCenterV2):
         raise InputError(f"{checkpoint}: its {type(model).__name__} is not one of dab-mm's models")
@@ -39,7 +40,7 @@ def _write_and_check(checkpoint: str, out: Path, config: str | None) -> float:
         torch.manual_seed(0)
         inputs = graph.example(*CHECKED_SHAPE)
         names = list(graph.eval()(**inputs))
-        export_onnx(graph, graph.example(*TRACED_SHAPE), names, _metadata(model), out)
+        export_onnx(graph, graph.example(*TRACED_SHAPE), names, describe(model).to_metadata(), out)
 
         outputs, rankings = _run_file(out, inputs)
         with _RankingAs(rankings) as ranking:
@@ -53,8 +54,8 @@ def _write_and_check(checkpoint: str, out: Path, config: str | None) -> float:
 def _run_file(path: Path, inputs: dict[str, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """The outputs in ONNX Runtime, and the indices that each `topk` chose there."""
     import onnx
-    import onnxruntime
 
+    onnxruntime = import_without_telemetry("onnxruntime")
     model = onnx.load(path)
     num_outputs = len(model.graph.output)
     indices = [node.output[1] for node in model.graph.node if node.op_type == "TopK"]
@@ -92,24 +93,3 @@ class _RankingAs(TorchFunctionMode):
 def _difference(found: Tensor, expected: Tensor) -> float:
     error = (found - expected).abs().max() / expected.abs().max().clamp(min=1)
     return float(error.nan_to_num(torch.inf))
-
-
-def _metadata(model: Any) -> dict[str, str]:
-    settings = model.cfg.model.data_preprocessor
-    steps = dicts_in(datasets_of(model.cfg, "test"))
-    resize = next((step for step in steps if "scale" in step), None)
-    preprocessing = dict(
-        channel_order="RGB" if settings.get("bgr_to_rgb") else "BGR",
-        mean=settings.get("mean"),
-        std=settings.get("std"),
-        resize=resize,
-    )
-    if settings.type == "dab_mm.CanvasPreprocessor":
-        canvas = model.data_preprocessor
-        preprocessing["canvas"] = dict(size=canvas.size, boxes_on_canvas=canvas.boxes_on_canvas)
-    sigmoid = getattr(model.bbox_head, "use_sigmoid", True)
-    return {
-        "classes": json.dumps(model.dataset_meta["classes"]),
-        "preprocessing": json.dumps(preprocessing),
-        "activation": json.dumps("sigmoid" if sigmoid else "softmax"),
-    }

@@ -2,6 +2,7 @@
 
 from mmdet.datasets.transforms import Resize
 
+from dab_mm.inference.resizing import size_of, size_within
 from dab_mm.registry import TRANSFORMS
 
 
@@ -13,7 +14,5 @@ class ResizeWithin(Resize):
     """
 
     def _resize_img(self, results: dict) -> None:
-        height, width = results["img"].shape[:2]
-        factor = min(self.scale[0] / width, self.scale[1] / height)
-        results["scale"] = max(1, int(width * factor)), max(1, int(height * factor))
+        results["scale"] = size_within(size_of(results["img"]), self.scale)
         super()._resize_img(results)

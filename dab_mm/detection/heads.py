@@ -5,17 +5,18 @@ The heads' `loss` and `predict` have MMDetection's signatures, so they serve in 
 
 import math
 
+import numpy as np
+import torch
 from mmdet.structures import DetDataSample
-from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
-from torchvision.ops import batched_nms
 
-from dab_mm.detection.boxes import box_scale
 from dab_mm.detection.loss import Predictions, SetLoss
 from dab_mm.errors import not_finite
+from dab_mm.inference.decoding import Decoding, Placement
 from dab_mm.layers import Linear
-from dab_mm.ops.transfer import download_instances, upload
+from dab_mm.layers.tokens import content_box
+from dab_mm.ops.transfer import download, upload
 from dab_mm.registry import PartConfig
 
 CLASS_PRIOR = 0.01  # every class's probability before training
@@ -94,42 +95,25 @@ class SetHead(nn.Module):
         self, pred_logits: Tensor, pred_boxes: Tensor, samples: list[DetDataSample], rescale: bool
     ) -> list[InstanceData]:
         """The last layer's best detections in each image, as corners in pixels."""
-        logits, boxes = pred_logits[-1].float(), pred_boxes[-1].float()
-        if not (logits.isfinite().all() & boxes.isfinite().all()):
+        outputs = download(pred_logits[-1].detach().float(), pred_boxes[-1].detach().float())
+        logits, boxes = (output.numpy() for output in outputs)
+        if not (np.isfinite(logits).all() and np.isfinite(boxes).all()):
             raise not_finite(samples)
-        scores, labels, query_indices = self._top_scores(logits)
-        corners = bbox_cxcywh_to_xyxy(boxes).clamp(0, 1)
-        corners = corners.gather(1, query_indices[..., None].expand(-1, -1, 4))
-
-        detections = []
-        for image, sample in enumerate(samples):
-            bboxes = _in_pixels(corners[image], sample, rescale)
-            instances = InstanceData(bboxes=bboxes, scores=scores[image], labels=labels[image])
-            if nms_iou := self.test_cfg.get("nms_iou"):
-                instances = download_instances(instances)  # on a GPU, NMS would wait twice
-                kept = batched_nms(instances.bboxes, instances.scores, instances.labels, nms_iou)
-                instances = instances[kept]
-            detections.append(instances)
-        return detections
-
-    def _top_scores(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """From `logits` [B, Q, C] to the best detections' scores, labels and queries, [B, N]."""
-        limit = self.test_cfg.get("max_per_img", logits.shape[1])
-        if self.use_sigmoid:  # a query may be reported for several classes
-            scores = logits.sigmoid().flatten(1)
-            scores, indices = scores.topk(min(limit, scores.shape[1]))
-            return scores, indices % self.num_classes, indices // self.num_classes
-        scores, labels = logits.softmax(-1)[..., :-1].max(-1)
-        scores, query_indices = scores.topk(min(limit, scores.shape[1]))
-        return scores, labels.gather(1, query_indices), query_indices
+        limits = self.test_cfg.get("max_per_img"), self.test_cfg.get("nms_iou")
+        decode = Decoding(self.use_sigmoid, *limits)
+        placements = [_placement(sample, rescale) for sample in samples]
+        return [
+            InstanceData(
+                bboxes=upload(found.boxes, pred_boxes, torch.float32),
+                scores=upload(found.scores, pred_boxes, torch.float32),
+                labels=upload(found.labels, pred_boxes, torch.long),
+            )
+            for found in map(decode, logits, boxes, placements)
+        ]
 
 
-def _in_pixels(corners: Tensor, sample: DetDataSample, rescale: bool) -> Tensor:
-    """Normalised `corners` [N, 4] in the input's pixels, or with `rescale` in the original's."""
-    corners = corners * upload(box_scale(sample), corners)
-    if "content_box" in sample:  # the image fills only a part of `img_shape`
-        right, bottom = sample.content_box[2:]
-        corners = corners.minimum(upload([right, bottom, right, bottom], corners))
-    if rescale:
-        corners = corners / upload([*sample.scale_factor] * 2, corners)
-    return corners
+def _placement(sample: DetDataSample, rescale: bool) -> Placement:
+    """With `rescale`, boxes are wanted in the original image's pixels, and else in the input's."""
+    height, width = sample.img_shape[:2]
+    scale_factor = sample.scale_factor if rescale else (1, 1)
+    return Placement((width, height), content_box(sample)[2:], scale_factor)

@@ -1,0 +1,80 @@
+"""A checkpoint's model in PyTorch, behind its config's own test pipeline."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from mmcv.transforms import Compose
+from mmdet.structures import DetDataSample
+from mmengine import Config, DefaultScope
+from mmengine.dataset import pseudo_collate
+
+from dab_mm.apis.models import load_model
+from dab_mm.data.config_parts import change_sizes, datasets_of, inference_size
+from dab_mm.data.loading import with_our_loader
+from dab_mm.detection.canvas import CanvasPreprocessor
+from dab_mm.errors import no_size_to_change
+from dab_mm.inference.decoding import ScoredBoxes
+from dab_mm.inference.resizing import Size, scaled
+from dab_mm.ops.transfer import download_instances
+
+
+class CheckpointPredictor:
+    """A `Predictor`. The arguments are `open_predictor`'s."""
+
+    def __init__(
+        self,
+        checkpoint: str | Path,
+        config: str | Path | Config | None,
+        device: str | torch.device | None,
+        precision: str,
+        short_side: int | None,
+    ) -> None:
+        self.model = load_model(checkpoint, config, device, precision)
+        self.classes: tuple[str, ...] = self.model.dataset_meta["classes"]
+        self.score_thr: float | None = self.model.best_score_thr
+        self.is_tracker = hasattr(self.model, "tracker")
+        self.is_on_cpu: bool = next(self.model.parameters()).is_cpu
+        self.trained_size = cast(Size | None, inference_size(self.model.cfg))
+        if short_side:
+            if not self.trained_size:
+                raise no_size_to_change(checkpoint)
+            self._scale_sizes(self.trained_size, short_side / min(self.trained_size))
+        pipeline = datasets_of(self.model.cfg, "test")[0].pipeline
+        with DefaultScope.overwrite_default_scope("mmdet"):
+            self._pipeline = Compose(with_our_loader(pipeline))
+
+    def resized_size(self, size: Size) -> Size:
+        """A pipeline may have any steps, so this tries it on a blank image."""
+        packed = self.prepare(np.zeros((*size[::-1], 3), np.uint8))
+        x_factor, y_factor = self._image_sample(packed["data_samples"]).get("scale_factor", (1, 1))
+        return round(size[0] * x_factor), round(size[1] * y_factor)
+
+    def prepare(self, image: np.ndarray, /, **metainfo: Any) -> dict[str, Any]:
+        """One BGR image [H, W, 3], as the model's data loader would give it."""
+        inputs = dict(img=image, img_id=0, img_path=None, instances=[])
+        if self.is_tracker:  # its pipeline takes a list of frames
+            inputs = {key: [value] for key, value in inputs.items()}
+        packed = self._pipeline(inputs)
+        self._image_sample(packed["data_samples"]).set_metainfo(metainfo)
+        return packed
+
+    def predict(self, batch: Sequence[dict[str, Any]]) -> list[ScoredBoxes]:
+        samples = self.predict_samples(batch)
+        found = [download_instances(sample.pred_instances).numpy() for sample in samples]
+        return [ScoredBoxes(pred.bboxes, pred.scores, pred.labels) for pred in found]
+
+    @torch.no_grad()
+    def predict_samples(self, batch: Sequence[dict[str, Any]]) -> list[DetDataSample]:
+        """All that the model says about each image."""
+        return list(map(self._image_sample, self.model.test_step(pseudo_collate(batch))))
+
+    def _image_sample(self, sample: Any) -> DetDataSample:
+        return sample[0] if self.is_tracker else sample
+
+    def _scale_sizes(self, size: Size, factor: float) -> None:
+        change_sizes(self.model.cfg.test_dataloader, size, scaled(size, factor))
+        if isinstance(canvas := self.model.data_preprocessor, CanvasPreprocessor):
+            canvas.size = scaled(canvas.size, factor)

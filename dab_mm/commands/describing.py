@@ -1,0 +1,72 @@
+"""From a model to the description that its export carries."""
+
+from typing import Any
+
+from mmdet.models.data_preprocessors import DetDataPreprocessor, TrackDataPreprocessor
+
+from dab_mm.data.config_parts import datasets_of, dicts_in, type_of
+from dab_mm.detection.canvas import CanvasPreprocessor
+from dab_mm.detection.detector import TransformerDetector
+from dab_mm.exported.description import Description, Preprocessing
+from dab_mm.inference.resizing import RESIZING_STEPS
+
+_STEPS_THAT_KEEP_PIXELS = (
+    *("LoadImage", "LoadImageFromFile", "LoadAnnotations", "LoadTrackAnnotations"),
+    *("TransformBroadcaster", "PackDetInputs", "PackTrackInputs"),
+)
+_LOADING_THAT_KEEPS_PIXELS = dict(to_float32=False, color_type="color")
+
+
+def describe(model: Any) -> Description:
+    """`model` is from `load_model`."""
+    steps = list(filter(type_of, dicts_in(datasets_of(model.cfg, "test")[0].pipeline)))
+    resize = next((step for step in steps if _name_of(step) in RESIZING_STEPS), None)
+    others = [type_of(step) for step in steps if step is not resize and not _keeps_pixels(step)]
+    test_cfg = model.test_cfg or {}
+    return Description(
+        classes=list(model.dataset_meta["classes"]),
+        preprocessing=_preprocessing(model, resize),
+        activation="sigmoid" if getattr(model.bbox_head, "use_sigmoid", True) else "softmax",
+        max_per_img=test_cfg.get("max_per_img"),
+        nms_iou=test_cfg.get("nms_iou"),
+        score_thr=model.best_score_thr,
+        unsupported=others + _own_code_around_the_network(model),
+    )
+
+
+def _preprocessing(model: Any, resize: dict[str, Any] | None) -> Preprocessing:
+    settings, preprocessor = model.cfg.model.data_preprocessor, model.data_preprocessor
+    canvas = None
+    if isinstance(preprocessor, CanvasPreprocessor):
+        canvas = dict(size=preprocessor.size, boxes_on_canvas=preprocessor.boxes_on_canvas)
+    return Preprocessing(
+        channel_order="RGB" if settings.get("bgr_to_rgb") or settings.get("rgb_to_bgr") else "BGR",
+        mean=settings.get("mean"),
+        std=settings.get("std"),
+        resize=resize and dict(resize),
+        canvas=canvas,
+        pad_size_divisor=settings.get("pad_size_divisor", 1),
+        pad_value=settings.get("pad_value", 0),
+    )
+
+
+def _name_of(step: dict[str, Any]) -> str:
+    return type_of(step).rpartition(".")[2]
+
+
+def _keeps_pixels(step: dict[str, Any]) -> bool:
+    is_plain = all(step.get(key, x) == x for key, x in _LOADING_THAT_KEEPS_PIXELS.items())
+    return is_plain and _name_of(step) in _STEPS_THAT_KEEP_PIXELS
+
+
+def _own_code_around_the_network(model: Any) -> list[str]:
+    """The methods that prepare images or decode boxes, where they aren't the ones that we know."""
+    stock = (DetDataPreprocessor.forward, TrackDataPreprocessor.forward)
+    methods = [type(model.data_preprocessor).forward, type(model).predict]
+    if isinstance(model, TransformerDetector):
+        methods += [type(model.bbox_head).predict, type(model.bbox_head).predict_by_feat]
+    return [
+        method.__qualname__
+        for method in methods
+        if method not in stock and not method.__module__.startswith("dab_mm.")
+    ]

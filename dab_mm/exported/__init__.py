@@ -1,0 +1,1 @@
+"""Reading and running exported models, without PyTorch or MMDetection."""

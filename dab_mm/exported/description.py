@@ -1,0 +1,91 @@
+"""What an exported file says about itself: all that running it needs besides the network."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from dab_mm.inference.decoding import Decoding
+from dab_mm.inference.resizing import Resizing, Size, scaled
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """From a picture to the network's input. The defaults are for files that lack a value."""
+
+    channel_order: str  # RGB or BGR
+    mean: list[float] | None
+    std: list[float] | None
+    resize: dict[str, Any] | None  # the step of the test pipeline, as its config has it
+    canvas: dict[str, Any] | None = None  # `size` and `boxes_on_canvas`
+    pad_size_divisor: int = 1
+    pad_value: float = 0
+
+    @property
+    def resizing(self) -> Resizing:
+        return Resizing.of(self.resize) if self.resize else Resizing()
+
+    def scaled_by(self, factor: float) -> "Preprocessing":
+        """With every size in pixels multiplied by `factor`."""
+        resize, canvas = self.resize, self.canvas
+        if resize and (scale := self.resizing.scale):
+            resize = resize | dict(scale=scaled(scale, factor))
+        if canvas:
+            canvas = canvas | dict(size=scaled(canvas["size"], factor))
+        return replace(self, resize=resize, canvas=canvas)
+
+    def normalised(self, image: np.ndarray) -> np.ndarray:
+        """From a BGR image [H, W, 3] to the network's values [3, H, W]."""
+        channels = image[..., ::-1] if self.channel_order == "RGB" else image
+        planes = np.array(channels.transpose(2, 0, 1), np.float32, order="C")
+        planes -= np.array(self.mean or 0, np.float32).reshape(-1, 1, 1)
+        planes /= np.array(self.std or 1, np.float32).reshape(-1, 1, 1)
+        return planes
+
+    def padded(self, images: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Normalised images as one batch [B, 3, H, W], and its mask of padding [B, H, W]."""
+        largest = np.array([image.shape[1:] for image in images]).max(0)
+        height, width = largest + np.mod(-largest, self.pad_size_divisor)
+        canvas: Size = self.canvas["size"] if self.canvas else (0, 0)
+        shape = max(height, canvas[1]), max(width, canvas[0])
+        batch = np.zeros((len(images), 3, *shape), np.float32)
+        batch[..., :height, :width] = self.pad_value
+        padding = np.ones((len(images), *shape), bool)
+        for index, image in enumerate(images):
+            rows, columns = map(slice, image.shape[1:])
+            batch[index, :, rows, columns] = image
+            padding[index, rows, columns] = False
+        return batch, padding
+
+
+@dataclass(frozen=True)
+class Description:
+    """Each field is a key of the file's metadata, whose value is JSON.
+
+    The first exports had only the first three. The defaults are for files that lack the others.
+    """
+
+    classes: list[str]
+    preprocessing: Preprocessing
+    activation: str  # sigmoid or softmax
+    max_per_img: int | None = None
+    nms_iou: float | None = None
+    score_thr: float | None = None  # with the best F1 on the data that it was fine-tuned for
+    unsupported: list[str] | None = None  # parts of the checkpoint that only PyTorch can run
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, str]) -> "Description":
+        """Raises TypeError, KeyError or ValueError if a value is missing or malformed."""
+        names = [field.name for field in fields(cls) if field.name in metadata]
+        values = {name: json.loads(metadata[name]) for name in names}
+        values["preprocessing"] = Preprocessing(**values["preprocessing"])
+        return cls(**values)
+
+    def to_metadata(self) -> dict[str, str]:
+        return {name: json.dumps(value) for name, value in asdict(self).items()}
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(self.activation == "sigmoid", self.max_per_img, self.nms_iou)

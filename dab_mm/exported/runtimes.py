@@ -1,0 +1,119 @@
+"""One interface to OpenVINO and ONNX Runtime: named arrays in, named arrays out."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from dab_mm.compat.telemetry import import_without_telemetry
+from dab_mm.errors import InputError
+from dab_mm.exported.reading import INSTALL_HINT, read_onnx
+
+Arrays = Mapping[str, np.ndarray]
+Network = Callable[[Arrays], Arrays]
+
+RUNTIMES = ("openvino", "onnxruntime")  # the faster first
+
+
+def load_network(
+    path: Path,
+    runtime: str | None = None,
+    device: str | None = None,
+    precision: str = "fp32",
+    extra_outputs: Sequence[str] = (),
+) -> Network:
+    """The network of a file that `read_export` has accepted.
+
+    Args:
+        runtime: By default, the first of `RUNTIMES` that is installed and can use the device.
+        device: ``cpu``, which is the default, or a CUDA device for ONNX Runtime.
+        precision: With ``bf16``, OpenVINO computes in bfloat16 if the CPU has it.
+        extra_outputs: The names of inner tensors, which are returned besides the outputs.
+    """
+    device = device or "cpu"
+    if precision not in ("fp32", "bf16"):
+        raise InputError(f"precision must be fp32 or bf16, not {precision!r}")
+    runtime = _choose_runtime(path, runtime, device)
+    if runtime == "onnxruntime" and precision == "bf16":
+        raise InputError(f"{path}: only OpenVINO runs an exported model in bf16")
+    try:
+        if runtime == "openvino":
+            return _OpenVino(path, precision, extra_outputs)
+        return _OnnxRuntime(path, device, extra_outputs)
+    except InputError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors have no other base
+        cause = " ".join(str(error).split())[-300:]
+        raise InputError(f"{path}: {runtime} can't load it: {cause}") from error
+
+
+def _choose_runtime(path: Path, runtime: str | None, device: str) -> str:
+    if runtime not in (None, *RUNTIMES):
+        raise InputError(f"the runtime must be {' or '.join(RUNTIMES)}, not {runtime!r}")
+    if device != "cpu":
+        if runtime == "openvino" or device.partition(":")[0] != "cuda":
+            raise InputError(
+                f"{path}: can't run on {device}. An exported model runs on cpu, or with "
+                "onnxruntime-gpu on cuda"
+            )
+        runtime = "onnxruntime"
+    for name in [runtime] if runtime else RUNTIMES:
+        if find_spec(name):
+            return name
+    hint = f"pip install {runtime}" if runtime else INSTALL_HINT
+    raise InputError(f"{path}: running it needs more packages: {hint}")
+
+
+class _OpenVino:
+    def __init__(self, path: Path, precision: str, extra_outputs: Sequence[str]) -> None:
+        core = import_without_telemetry("openvino").Core()
+        has_bfloat16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        settings = {
+            "INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" and has_bfloat16 else "f32",
+            "INFERENCE_NUM_THREADS": _thread_limit(),
+        }
+        model = core.read_model(path)
+        self._names = [*(output.any_name for output in model.outputs), *extra_outputs]
+        model.add_outputs(list(extra_outputs))
+        self._compiled = core.compile_model(model, "CPU", settings)
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        outputs = self._compiled(dict(inputs))
+        return {name: outputs[name] for name in self._names}
+
+
+class _OnnxRuntime:
+    def __init__(self, path: Path, device: str, extra_outputs: Sequence[str]) -> None:
+        onnxruntime = import_without_telemetry("onnxruntime")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = _thread_limit()
+        kind, _, index = device.partition(":")
+        provider = f"{kind.upper()}ExecutionProvider"
+        if provider not in onnxruntime.get_available_providers():
+            raise InputError(f"{path}: running it on {device} needs onnxruntime-gpu")
+        source = _with_outputs(path, extra_outputs) if extra_outputs else path
+        providers = [(provider, {"device_id": index} if index else {})]
+        self._session = onnxruntime.InferenceSession(source, options, providers)
+        self._names = [output.name for output in self._session.get_outputs()]
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        return dict(zip(self._names, self._session.run(None, inputs), strict=True))
+
+
+def _with_outputs(path: Path, names: Sequence[str]) -> bytes:
+    model = read_onnx(path)
+    for name in names:
+        model.graph.output.add(name=name)
+    return model.SerializeToString()
+
+
+def _thread_limit() -> int:
+    """What OMP_NUM_THREADS and the CPU affinity allow. 0 leaves the number to the runtime."""
+    machine = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    if asked.isdecimal() and int(asked):
+        return min(int(asked), allowed)
+    return allowed if allowed < machine else 0
