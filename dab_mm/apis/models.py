@@ -68,6 +68,7 @@ def load_model(
     set_classes(cfg, classes)
     model.cfg, model.dataset_meta = cfg, {"classes": classes}
     model.best_score_thr = stored.score_thr
+    model.training_image_size = stored.training_image_size
     return model.to(device).eval()
 
 

@@ -40,6 +40,7 @@ class Checkpoint:
     contents: dict[str, Any] = field(default_factory=dict)  # a runner's file, whole
     why_no_config: str = "it stores no config"
     score_thr: float | None = None  # with the best F1 on the data that it was fine-tuned for
+    training_image_size: tuple[int, int] | None = None  # the long and short side, before resizing
 
     def load_into(self, model: nn.Module, model_config: Mapping[str, Any] | None) -> list[str]:
         """Load the tensors that fit. Returns a sentence for each way in which the rest don't."""

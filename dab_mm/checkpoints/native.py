@@ -32,7 +32,18 @@ def read(source: str, weights: Weights, contents: dict[str, Any]) -> Checkpoint:
     if not (score_thr is None or (isinstance(score_thr, int | float) and 0 <= score_thr <= 1)):
         raise InputError(f"{source}: its score_thr is {score_thr!r}, and not between 0 and 1")
     weights = weights | _set_aside_in(contents.get("state_dict"))
-    return Checkpoint(source, weights, config, classes_in(meta), contents, score_thr=score_thr)
+    size = _training_image_size(source, meta[KEY])
+    notes: dict[str, Any] = dict(score_thr=score_thr, training_image_size=size)
+    return Checkpoint(source, weights, config, classes_in(meta), contents, **notes)
+
+
+def _training_image_size(source: str, notes: dict[str, Any]) -> tuple[int, int] | None:
+    match size := notes.get("training_image_size"):
+        case None:
+            return None
+        case [int(long), int(short)] if long >= short > 0:
+            return long, short
+    raise InputError(f"{source}: its training_image_size is {size!r}, and not two sides")
 
 
 def notes_of(checkpoint: Checkpoint) -> dict[str, Any]:

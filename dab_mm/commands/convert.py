@@ -11,6 +11,6 @@ def convert(source: str, out: Path, config: str | None = None) -> None:
     """Write `source` as a checkpoint of ours, without any training state."""
     with Outputs(out.parent, source, keep=[source]).writing(out.name) as draft:
         model = load_model(source, config, device="cpu")
-        notes = {} if model.best_score_thr is None else {"score_thr": model.best_score_thr}
+        notes = dict(score_thr=model.best_score_thr, training_image_size=model.training_image_size)
         classes = model.dataset_meta["classes"]
         native.write(draft, model.state_dict(), model.cfg.to_dict(), classes, **notes)

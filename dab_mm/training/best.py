@@ -14,6 +14,7 @@ from dab_mm.checkpoints.reading import read_checkpoint
 from dab_mm.evaluation.coco_metric import CocoMetric
 from dab_mm.evaluation.diagnosis import Comparison
 from dab_mm.registry import HOOKS
+from dab_mm.training.image_size import usual_image_size
 from dab_mm.training.runner import Runner
 from dab_mm.training.work_folder import BEST
 
@@ -84,6 +85,7 @@ class BestCheckpointHook(Hook):
         runner.call_hook("before_save_checkpoint", checkpoint=contents)  # for `EMAHook`'s weights
         weights = {name: tensor.cpu() for name, tensor in contents["state_dict"].items()}
         classes = runner.train_dataloader.dataset.metainfo["classes"]
+        notes["training_image_size"] = usual_image_size(runner)
         with runner.work_folder.writing(BEST) as draft:
             native.write(draft, weights, runner.cfg.to_dict(), classes, **notes)
 

@@ -9,6 +9,7 @@ from dab_mm.compat.stock_runner import extend_runner
 from dab_mm.errors import InputError
 from dab_mm.registry import HOOKS
 from dab_mm.training import resuming
+from dab_mm.training.image_size import measure_images, usual_image_size
 from dab_mm.training.runner import Runner
 from dab_mm.training.weights import LoadedWeights
 
@@ -30,6 +31,9 @@ class WeightsHook(Hook):
             runner.logger.warning("\n- ".join([heading, *runner.loaded.faults]))
         runner.loaded = LoadedWeights("the trained model", None, [])
 
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: dict) -> None:
+        measure_images(runner, data_batch)
+
     def before_val(self, runner: Runner) -> None:
         _require_weights(runner, runner.val_dataloader.dataset)
 
@@ -37,7 +41,12 @@ class WeightsHook(Hook):
         _require_weights(runner, runner.test_dataloader.dataset)
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
-        make_native(checkpoint, runner.cfg.to_dict(), validation=resuming.validation_digest(runner))
+        make_native(
+            checkpoint,
+            runner.cfg.to_dict(),
+            validation=resuming.validation_digest(runner),
+            training_image_size=usual_image_size(runner),
+        )
 
 
 def _require_weights(runner: Runner, dataset: Any) -> None:
