@@ -50,5 +50,6 @@ def __getattr__(name: str) -> Any:
     if name in _LAZY_NAMES:
         if name in _NEED_THE_STACK:
             compat.require_stack()
+        compat.require_opencv()
         return getattr(import_module(f"dab_mm.{_LAZY_NAMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

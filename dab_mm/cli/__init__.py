@@ -10,7 +10,7 @@ from functools import cache
 from dab_mm.cli import convert, demo, detect, evaluate, export, running, stock, track
 from dab_mm.cli.signals import exit_status, sigterm_as_interrupt
 from dab_mm.cli.version import VersionAction
-from dab_mm.compat import require_stack
+from dab_mm.compat import require_opencv, require_stack
 from dab_mm.compat.on_import import when_imported
 from dab_mm.data.urls import without_secrets
 from dab_mm.errors import InputError
@@ -61,6 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             own_parts = getattr(options, "imports", ())
             if own_parts or options.run not in _LIGHT_COMMANDS:
                 require_stack()
+            require_opencv()
             import_parts(own_parts)
             options.run(options)
     except (InputError, FloatingPointError, OSError) as error:

@@ -52,6 +52,15 @@ def require_stack() -> None:
             gc.enable()
 
 
+def require_opencv() -> None:
+    """MMDetection and the extras for exported models each bring their own build of it."""
+    if not find_spec("cv2"):
+        raise InputError(
+            "OpenCV is not installed: install dab-mm with an extra, as in pip install '.[onnx]' to "
+            "run exported models, or pip install '.[lite]' to get MMDetection too"
+        )
+
+
 def import_trackeval() -> ModuleType:
     """TrackEval demands NumPy 2 and the OpenCV with windows, so dab-mm can't require it."""
     if not find_spec("trackeval"):
