@@ -15,16 +15,15 @@ onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntim
 BATCHES = [[(96, 160), (136, 72)], [(200, 120)], [(40, 56)] * 4]
 
 
-def exported(checkpoint, folder):
-    main(["export", str(checkpoint), str(folder / "new/model.onnx")])
-    model = onnx.load(folder / "new/model.onnx")
+def session_of(path):
+    model = onnx.load(path)
     onnx.checker.check_model(model)
     assert {node.domain for node in model.graph.node} == {""} and not model.functions
     assert b"dab_mm/" not in model.SerializeToString()
     metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
     assert metadata["classes"] == ["circle", "square", "triangle"]
     assert metadata["preprocessing"]["mean"] == [123.675, 116.28, 103.53]
-    return onnxruntime.InferenceSession(folder / "new/model.onnx")
+    return onnxruntime.InferenceSession(path)
 
 
 def inputs_of(sizes):
@@ -46,8 +45,8 @@ OTHERS = [
     "name", ["dab_detr_finetune", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 )
 @torch.no_grad()
-def test_detectors(checkpoints, name, tmp_path):
-    session, model = exported(checkpoints(name), tmp_path), load_model(checkpoints(name))
+def test_detectors(checkpoints, exports, name):
+    session, model = session_of(exports(name)), load_model(checkpoints(name))
     for images, samples, padding in map(inputs_of, BATCHES):
         found = session.run(
             ["logits", "boxes"], dict(images=images.numpy(), padding=padding.numpy())
@@ -58,9 +57,9 @@ def test_detectors(checkpoints, name, tmp_path):
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_transcenter(checkpoints, tmp_path):
-    checkpoint = checkpoints("transcenter_demo")
-    session, model = exported(checkpoint, tmp_path), load_model(checkpoint)
+def test_transcenter(checkpoints, exports):
+    name = "transcenter_demo"
+    session, model = session_of(exports(name)), load_model(checkpoints(name))
     for images, _, padding in map(inputs_of, BATCHES):
         others = dict(previous_heatmap=torch.rand_like(images[:, :1, ::4, ::4]), padding=padding)
         expected = model(torch.stack([images, images.flip(2)], 1), mode="tensor", **others)
@@ -73,8 +72,8 @@ def test_transcenter(checkpoints, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["transcenter_v2_mot17", "transcenter_lite_mot17"])
 @torch.no_grad()
-def test_transcenter_v2(checkpoints, name, tmp_path):
-    session, model = exported(checkpoints(name), tmp_path), load_model(checkpoints(name))
+def test_transcenter_v2(checkpoints, exports, name):
+    session, model = session_of(exports(name)), load_model(checkpoints(name))
     for (images, _, padding), num_tracks in zip(map(inputs_of, BATCHES), (4, 1, 30), strict=True):
         centres = 12 * torch.rand(len(images), num_tracks, 2)
         others = dict(previous_centres=centres, padding=padding)

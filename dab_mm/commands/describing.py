@@ -20,7 +20,8 @@ _LOADING_THAT_KEEPS_PIXELS = dict(to_float32=False, color_type="color")
 def describe(model: Any) -> Description:
     """`model` is from `load_model`."""
     steps = list(filter(type_of, dicts_in(datasets_of(model.cfg, "test")[0].pipeline)))
-    resize = next((step for step in steps if _name_of(step) in RESIZING_STEPS), None)
+    known = ("Resize", "ResizeWithin") if isinstance(model, TransformerDetector) else RESIZING_STEPS
+    resize = next((step for step in steps if _name_of(step) in known), None)
     others = [type_of(step) for step in steps if step is not resize and not _keeps_pixels(step)]
     test_cfg = model.test_cfg or {}
     return Description(

@@ -1,6 +1,7 @@
 """``dab-mm export``: writing a model as ONNX, and checking the file against PyTorch."""
 
 from importlib.util import find_spec
+from logging import WARNING
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from dab_mm.commands.describing import describe
 from dab_mm.compat.onnx_export import export_onnx
 from dab_mm.compat.telemetry import import_without_telemetry, switch_off_telemetry
 from dab_mm.detection.detector import TransformerDetector
-from dab_mm.errors import InputError
+from dab_mm.errors import InputError, some_of
+from dab_mm.log import log
 from dab_mm.outputs import Outputs
 from dab_mm.tracking import TransCenter, TransCenterV2
 
@@ -35,12 +37,16 @@ def _write_and_check(checkpoint: str, out: Path, config: str | None) -> float:
     model = load_model(checkpoint, config, device="cpu")
     if not isinstance(model, TransformerDetector | TransCenter | TransCenterV2):
         raise InputError(f"{checkpoint}: its {type(model).__name__} is not one of dab-mm's models")
+    description = describe(model)
+    if description.unsupported:
+        parts = some_of(description.unsupported)
+        log(f"Only PyTorch can run {parts}, so dab-mm itself will refuse this export", WARNING)
     graph = graph_of(model)
     with torch.no_grad(), torch.random.fork_rng([]):
         torch.manual_seed(0)
         inputs = graph.example(*CHECKED_SHAPE)
         names = list(graph.eval()(**inputs))
-        export_onnx(graph, graph.example(*TRACED_SHAPE), names, describe(model).to_metadata(), out)
+        export_onnx(graph, graph.example(*TRACED_SHAPE), names, description.to_metadata(), out)
 
         outputs, rankings = _run_file(out, inputs)
         with _RankingAs(rankings) as ranking:

@@ -10,6 +10,8 @@ import numpy as np
 from dab_mm.inference.decoding import Decoding
 from dab_mm.inference.resizing import Resizing, Size, scaled
 
+METADATA_ERRORS = (AttributeError, KeyError, TypeError, ValueError)
+
 
 @dataclass(frozen=True)
 class Preprocessing:
@@ -22,6 +24,17 @@ class Preprocessing:
     canvas: dict[str, Any] | None = None  # `size` and `boxes_on_canvas`
     pad_size_divisor: int = 1
     pad_value: float = 0
+
+    def __post_init__(self) -> None:
+        _require(self.channel_order in ("RGB", "BGR"), "channel_order")
+        _require(np.isfinite(np.broadcast_to(self.mean or 0, 3)).all(), "mean")
+        _require((np.broadcast_to(self.std or 1, 3) > 0).all(), "std")
+        _require(_is_count(self.pad_size_divisor), "pad_size_divisor")
+        _require(self.resizing, "resize")
+        _require(np.isfinite(self.pad_value), "pad_value")
+        if self.canvas:
+            _require(self.canvas.keys() == {"size", "boxes_on_canvas"}, "canvas")
+            _require(list(map(_is_count, self.canvas["size"])) == [True, True], "canvas")
 
     @property
     def resizing(self) -> Resizing:
@@ -75,9 +88,16 @@ class Description:
     score_thr: float | None = None  # with the best F1 on the data that it was fine-tuned for
     unsupported: list[str] | None = None  # parts of the checkpoint that only PyTorch can run
 
+    def __post_init__(self) -> None:
+        _require(isinstance(self.classes, list) and self.classes, "classes")
+        _require(self.activation in ("sigmoid", "softmax"), "activation")
+        _require(self.max_per_img is None or _is_count(self.max_per_img), "max_per_img")
+        _require((self.nms_iou or 0) >= 0, "nms_iou")
+        _require(0 <= (self.score_thr or 0) <= 1, "score_thr")
+
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> "Description":
-        """Raises TypeError, KeyError or ValueError if a value is missing or malformed."""
+        """Raises one of `METADATA_ERRORS` if a value is missing or malformed."""
         names = [field.name for field in fields(cls) if field.name in metadata]
         values = {name: json.loads(metadata[name]) for name in names}
         values["preprocessing"] = Preprocessing(**values["preprocessing"])
@@ -89,3 +109,12 @@ class Description:
     @property
     def decoding(self) -> Decoding:
         return Decoding(self.activation == "sigmoid", self.max_per_img, self.nms_iou)
+
+
+def _require(is_valid: object, name: str) -> None:
+    if not is_valid:
+        raise ValueError(f"its {name} is not valid")
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and value > 0

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dab_mm.errors import InputError, some_of
-from dab_mm.exported.description import Description
+from dab_mm.exported.description import METADATA_ERRORS, Description
 
 INSTALL_HINT = "pip install onnx openvino"
 
@@ -34,13 +34,16 @@ def read_export(source: str | Path) -> Export:
         raise InputError(f"{path}: was not written by dab-mm export, or has lost its metadata")
     try:
         description = Description.from_metadata(metadata)
-    except (KeyError, TypeError, ValueError) as error:
+    except METADATA_ERRORS as error:
         raise InputError(f"{path}: its metadata can't be used: {error}") from error
     if description.unsupported:
         raise InputError(
             f"{path}: its model needs {some_of(description.unsupported)}, which only PyTorch can "
             "run. Use the checkpoint that it was exported from"
         )
+    num_logits = len(description.classes) + (description.activation == "softmax")
+    if _num_logits(model) not in (0, num_logits):
+        raise InputError(f"{path}: its metadata and its network differ in the number of classes")
     return Export(path, description, is_tracker="previous_images" in inputs)
 
 
@@ -60,6 +63,12 @@ def read_onnx(path: Path) -> Any:
     if any(tensor.data_location or tensor.external_data for tensor in _tensors_in(model)):
         raise InputError(f"{path}: keeps weights in other files, which dab-mm export never does")
     return model
+
+
+def _num_logits(model: Any) -> int:
+    """Of each query. It is 0 where the file doesn't say, as TransCenter's doesn't."""
+    shapes = {output.name: output.type.tensor_type.shape.dim for output in model.graph.output}
+    return shapes["logits"][-1].dim_value if shapes.get("logits") else 0
 
 
 def _tensors_in(message: Any) -> Iterator[Any]:

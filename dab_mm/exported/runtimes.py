@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from threading import Lock
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +15,12 @@ from dab_mm.exported.reading import INSTALL_HINT, read_onnx
 
 Arrays = Mapping[str, np.ndarray]
 Network = Callable[[Arrays], Arrays]
+Shapes = dict[str, tuple[int, ...]]
 
 RUNTIMES = ("openvino", "onnxruntime")  # the faster first
+_FEWEST_REPEATS = 16  # about so many calls win back the time of compiling
+_ALWAYS_CHANGING = "previous_centres"  # this input of TransCenter has a row for each track
+_CACHED_KERNELS = 300  # by default, images of ever new sizes fill gigabytes
 
 
 def load_network(
@@ -52,8 +58,9 @@ def load_network(
 def _choose_runtime(path: Path, runtime: str | None, device: str) -> str:
     if runtime not in (None, *RUNTIMES):
         raise InputError(f"the runtime must be {' or '.join(RUNTIMES)}, not {runtime!r}")
-    if device != "cpu":
-        if runtime == "openvino" or device.partition(":")[0] != "cuda":
+    kind = device.partition(":")[0]
+    if kind != "cpu":
+        if runtime == "openvino" or kind != "cuda":
             raise InputError(
                 f"{path}: can't run on {device}. An exported model runs on cpu, or with "
                 "onnxruntime-gpu on cuda"
@@ -67,21 +74,62 @@ def _choose_runtime(path: Path, runtime: str | None, device: str) -> str:
 
 
 class _OpenVino:
+    """Compiled for the inputs' shapes while they stay the same, which is faster and smaller."""
+
     def __init__(self, path: Path, precision: str, extra_outputs: Sequence[str]) -> None:
-        core = import_without_telemetry("openvino").Core()
-        has_bfloat16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-        settings = {
+        self._core = import_without_telemetry("openvino").Core()
+        has_bfloat16 = "BF16" in self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        self._settings = {
             "INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" and has_bfloat16 else "f32",
             "INFERENCE_NUM_THREADS": _thread_limit(),
+            "ENABLE_CPU_PINNING": not _thread_limit(),  # or processes would share the first cores
+            "CPU_RUNTIME_CACHE_CAPACITY": _CACHED_KERNELS,
         }
-        model = core.read_model(path)
-        self._names = [*(output.any_name for output in model.outputs), *extra_outputs]
-        model.add_outputs(list(extra_outputs))
-        self._compiled = core.compile_model(model, "CPU", settings)
+        self._model = self._core.read_model(path)
+        self._names = [*(output.any_name for output in self._model.outputs), *extra_outputs]
+        self._model.add_outputs(list(extra_outputs))
+        self._steady_shapes = SteadyShapes()
+        self._fixed_shapes: Shapes | None = None
+        self._compiled: Any = None
+        self._lock = Lock()
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        outputs = self._compiled(dict(inputs))
+        shapes = {name: x.shape for name, x in inputs.items() if name != _ALWAYS_CHANGING}
+        with self._lock:
+            steady = shapes if self._steady_shapes.update(shapes) else {}
+            if steady != self._fixed_shapes:
+                self._compile(steady)
+            outputs = self._compiled(dict(inputs))
         return {name: outputs[name] for name in self._names}
+
+    def _compile(self, fixed_shapes: Shapes) -> None:
+        self._compiled = self._fixed_shapes = None  # it holds a copy of the weights
+        model = self._model.clone()
+        model.reshape({name: list(shape) for name, shape in fixed_shapes.items()})
+        self._compiled = self._core.compile_model(model, "CPU", self._settings)
+        self._fixed_shapes = fixed_shapes
+
+
+class SteadyShapes:
+    """Guesses whether the inputs' shapes will repeat often enough to be worth compiling for.
+
+    The first shapes are trusted. Each wrong guess doubles the repeats that the next one needs, so
+    that N calls compile about log N times at worst.
+    """
+
+    def __init__(self) -> None:
+        self._shapes: Shapes | None = None
+        self._repeats = self._repeats_needed = 0
+
+    def update(self, shapes: Shapes) -> bool:
+        if self._shapes in (None, shapes):
+            self._repeats += 1
+        else:
+            if self._repeats > self._repeats_needed:
+                self._repeats_needed = max(_FEWEST_REPEATS, 2 * self._repeats_needed)
+            self._repeats = 1
+        self._shapes = shapes
+        return self._repeats > self._repeats_needed
 
 
 class _OnnxRuntime:
@@ -89,12 +137,13 @@ class _OnnxRuntime:
         onnxruntime = import_without_telemetry("onnxruntime")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = _thread_limit()
+        options.log_severity_level = 4  # it would print each error that it raises
         kind, _, index = device.partition(":")
         provider = f"{kind.upper()}ExecutionProvider"
         if provider not in onnxruntime.get_available_providers():
             raise InputError(f"{path}: running it on {device} needs onnxruntime-gpu")
         source = _with_outputs(path, extra_outputs) if extra_outputs else path
-        providers = [(provider, {"device_id": index} if index else {})]
+        providers = [(provider, {"device_id": index or 0} if kind == "cuda" else {})]
         self._session = onnxruntime.InferenceSession(source, options, providers)
         self._names = [output.name for output in self._session.get_outputs()]
 

@@ -65,8 +65,10 @@ def nms(found: ScoredBoxes, max_iou: float) -> ScoredBoxes:
     starts, ends = np.hsplit(found.boxes.astype(float), 2)
     rectangles = np.hstack([starts, ends - starts]).tolist()
     ranks = range(len(rectangles), 0, -1)  # OpenCV would drop a score of 0
-    kept = cv2.dnn.NMSBoxesBatched(rectangles, ranks, found.labels.tolist(), 0, max_iou)
-    return found.select(np.asarray(kept, int))
+    survivors = cv2.dnn.NMSBoxesBatched(rectangles, ranks, found.labels.tolist(), 0, max_iou)
+    is_kept = (ends == starts).any(1)  # to OpenCV, any two empty boxes are the same
+    is_kept[list(survivors)] = True
+    return found.select(is_kept)
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:
