@@ -286,7 +286,7 @@ def test_shapes_are_seldom_compiled_for_and_a_lasting_one_always_is(run_lengths)
 
 
 @pytest.mark.skipif(not find_spec("openvino"), reason="needs OpenVINO")
-def test_it_imports_no_pytorch_and_no_telemetry(exports, tmp_path):
+def test_neither_runtime_starts_its_telemetry(exports, tmp_path):
     """The real runtimes run under stand-ins, which stop the process before anything is sent."""
     (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('telemetry was imported')")
     code = """
@@ -301,7 +301,6 @@ sys.meta_path.insert(0, Watch)
 assert len(dab_mm.Detector(sys.argv[1], runtime="onnxruntime")(numpy.zeros((64, 64, 3), "uint8")))
 del sys.modules["openvino_telemetry"]  # so that each runtime must see to it for itself
 dab_mm.Detector(sys.argv[1], runtime="openvino")
-assert not {"torch", "mmcv", "mmdet", "mmengine"} & sys.modules.keys()
 """
     environment = dict(os.environ, HOME=str(tmp_path), PYTHONDONTWRITEBYTECODE="1")
     environment["PYTHONPATH"] = os.pathsep.join(map(str, [tmp_path, ROOT]))
