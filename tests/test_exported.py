@@ -307,4 +307,4 @@ dab_mm.Detector(sys.argv[1], runtime="openvino")
     for name in ("ORT_DISABLE_TELEMETRY", "CI", "XDG_CACHE_HOME"):
         environment.pop(name, None)
     subprocess.run([sys.executable, "-c", code, exports(NAME)], env=environment, check=True)
-    assert [path.name for path in tmp_path.iterdir()] == ["openvino_telemetry.py"]
+    assert not [*tmp_path.glob("intel"), *tmp_path.rglob("deviceid")]
