@@ -105,10 +105,11 @@ def detected(sequence: Path, checkpoint: str, cache: Path) -> list[Found]:
     path = cache / f"{sequence.name}.pth"
     if not path.exists():
         tracker = dab_mm.Tracker(checkpoint, classes=["person"])
-        frames = [tracker.update(image).sample.pred_instances for image in images(sequence)]
+        frames = [tracker.update(image).frame for image in images(sequence)]
         cache.mkdir(parents=True, exist_ok=True)
+        columns = ((frame.corners, frame.scores, frame.embeddings) for frame in frames)
         names = "bboxes", "scores", "embeddings"
-        found = [{name: frame.get(name) for name in names} for frame in frames]
+        found = [dict(zip(names, map(torch.from_numpy, each), strict=True)) for each in columns]
         torch.save(dict(checkpoint=checkpoint, found=found), path)
     stored = torch.load(path, weights_only=True)
     if stored["checkpoint"] != checkpoint:

@@ -20,8 +20,9 @@ from stock_transcenter import StockTransCenter
 from torch import Tensor, nn
 
 from dab_mm.config_files import read_config
+from dab_mm.inference.centres import STRIDE
 from dab_mm.tracking.displacement_targets import Noise, backward_targets
-from dab_mm.tracking.targets import STRIDE, detection_targets
+from dab_mm.tracking.targets import detection_targets
 
 TRAINED_SIZE = (320, 512)  # at full size, a stock step takes minutes
 NO_NOISE = Noise(0, 0, 0)

@@ -17,7 +17,7 @@ from operators import FRAME
 from stock_transcenter_v2 import StockTransCenterV2
 from torch import Tensor, nn
 
-from dab_mm.tracking.targets import STRIDE
+from dab_mm.inference.centres import STRIDE
 
 NAMES = {"v2": "TransCenter v2", "lite": "TransCenter-Lite"}
 TRACKS = 50

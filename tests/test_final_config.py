@@ -162,7 +162,7 @@ def test_a_run_without_validation_gives_a_model_that_runs(recipe, shapes, tmp_pa
         assert len(runs(image)) and DetInferencer(weights=str(best))(image)["predictions"]
     else:
         runs = Tracker(best)
-        assert len(runs.update(image).sample.pred_instances)
+        assert len(runs.update(image).frame.scores)
     assert min(inference_size(runs.model.cfg)) == 48
 
 

@@ -4,9 +4,9 @@ import json
 
 import numpy as np
 import pytest
-from mmdet.structures import DetDataSample
 
 from dab_mm import Detections, Detector, InputError, Tracker, Tracks, load_model
+from dab_mm.association.frames import Frame
 from dab_mm.checkpoints import native
 from dab_mm.checkpoints.reading import read_checkpoint
 from dab_mm.cli import main
@@ -16,7 +16,7 @@ BOXES = np.arange(12, dtype=np.float32).reshape(3, 4)
 SCORES, LABELS, IDS = np.float32([0.75, 0.5, 0.25]), np.array([1, 0, 1]), np.array([7, 8, 9])
 CLASSES, IMAGE = ("cat", "dog"), np.zeros((20, 20, 3), np.uint8)
 FOUND = Detections(BOXES, SCORES, LABELS, CLASSES, IMAGE)
-TRACKS = Tracks(BOXES, IDS, SCORES, LABELS, CLASSES, IMAGE, DetDataSample())
+TRACKS = Tracks(BOXES, IDS, SCORES, LABELS, CLASSES, IMAGE, Frame(BOXES, SCORES, LABELS))
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ FRAGMENTS = dict(movflags="frag_every_frame+empty_moov")
 class FakeTracker:
     """In `Tracker`'s place. It starts new tracks in each frame, and notes what it was given."""
 
-    model, classes = None, ("car",)
+    can_explain, classes = False, ("car",)
 
     def __init__(self):
         self.before_update, self.reported_labels, self.count = lambda: None, [0], 1

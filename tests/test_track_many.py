@@ -16,13 +16,13 @@ from test_track import GAPPY, film, run
 from test_video import write_video
 
 import dab_mm
+from dab_mm.association.online import OnlineTracker
 from dab_mm.association.settings import TrackerSettings
 from dab_mm.commands.track_inputs import find_footage
 from dab_mm.data.footage import open_footage
 from dab_mm.data.images import images_in, read_image
 from dab_mm.data.mot_file import new_rows, read_rows
 from dab_mm.data.track_table import TrackTable
-from dab_mm.tracking import TransCenterTracker
 
 SMALL = (48, 64)
 
@@ -269,7 +269,7 @@ def test_a_setting_changes_the_tracks(tmp_path):
 def test_every_setting_and_the_picture_reach_the_tracker(
     is_ready, checkpoints, tmp_path, monkeypatch
 ):
-    options, expected, calls, track = [], {}, [], TransCenterTracker.track
+    options, expected, calls, update = [], {}, [], OnlineTracker.update
     for setting in fields(TrackerSettings):
         flag, value = setting.name.replace("_", "-"), setting.default
         if setting.type is bool and flag != "public":
@@ -280,11 +280,11 @@ def test_every_setting_and_the_picture_reach_the_tracker(
             expected[setting.name] = others[setting.type](value)
             options.append(f"--{flag}={expected[setting.name]}")
 
-    def spy(tracker, sample, **more):
-        calls.append((tracker.settings, sample.image.shape))
-        return track(tracker, sample, **more)
+    def spy(tracker, frame, *more):
+        calls.append((tracker.settings, frame.image.shape))
+        return update(tracker, frame, *more)
 
-    monkeypatch.setattr(TransCenterTracker, "track", spy)
+    monkeypatch.setattr(OnlineTracker, "update", spy)
     first = steady_box(tmp_path / "det.txt", 1) if is_ready else checkpoints("detr_r50")
     run("track", first, film(tmp_path / "a.mp4", 1, SMALL), "--out", tmp_path, *options)
     assert calls == [(TrackerSettings(**expected), (*SMALL, 3))]

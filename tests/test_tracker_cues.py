@@ -18,7 +18,7 @@ from dab_mm.association.settings import TrackerSettings
 from dab_mm.data import mot_file
 from dab_mm.data.video import read_frames
 from dab_mm.detection.box_features import box_features
-from dab_mm.layers.cells import STRIPES
+from dab_mm.inference.appearance import NUM_STRIPES
 
 NO_BOXES = np.zeros((0, 4))
 
@@ -39,7 +39,7 @@ def landscape(seed=0):
 
 
 def test_the_core_imports_neither_torch_nor_mmdetection():
-    code = "import sys, dab_mm.association.authors, dab_mm.association.default; print(*sys.modules)"
+    code = "import sys, dab_mm.association.online; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "scipy" in modules and not {"torch", "mmdet", "mmengine"} & set(modules)
 
@@ -137,10 +137,10 @@ def test_poor_displacements_are_learned_to_be_poor(version):
 def test_box_features_are_taken_inside_the_box():
     y, x = torch.meshgrid(torch.arange(4.0, 160, 8), torch.arange(4.0, 240, 8), indexing="ij")
     metainfo = dict(scale_factor=(2, 0.5), img_shape=(100, 200), batch_input_shape=(160, 240))
-    corners = torch.tensor([[20.0, 40, 60, 200]])
-    found = box_features(torch.stack([x, y])[None], corners, DetDataSample(metainfo=metainfo))
-    expected = [[80, 20 + 80 * (stripe + 0.5) / STRIPES] for stripe in range(STRIPES)]
-    torch.testing.assert_close(found.view(-1, 2), torch.tensor(expected))
+    corners = np.array([[20.0, 40, 60, 200]])
+    found = box_features(torch.stack([x, y])[None], DetDataSample(metainfo=metainfo), corners)
+    expected = [[80, 20 + 80 * (stripe + 0.5) / NUM_STRIPES] for stripe in range(NUM_STRIPES)]
+    np.testing.assert_allclose(found.reshape(-1, 2), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["detr_r50", "dab_deformable_detr_r50", "dab_dinov2_finetune"])
@@ -148,10 +148,10 @@ def test_a_detector_gives_features_and_the_same_boxes(checkpoints, name):
     image = landscape()[:96, :128]
     tracker = dab_mm.Tracker(checkpoints(name), score_thr=0)
     for _ in range(2):
-        found = tracker.update(image).sample.pred_instances
+        found = tracker.update(image).frame
     expected = dab_mm.Detector(checkpoints(name))(image)
-    np.testing.assert_array_equal(found.bboxes, expected.boxes)
-    assert len(found.embeddings.unique(dim=0)) == len(found.bboxes.unique(dim=0)) > 1
+    np.testing.assert_array_equal(found.corners, expected.boxes)
+    assert len(np.unique(found.embeddings, axis=0)) == len(np.unique(found.corners, axis=0)) > 1
     assert not tracker.model.backbone._forward_hooks
 
 

@@ -16,9 +16,10 @@ from torch.testing import assert_close
 from torchvision.ops import generalized_box_iou_loss
 
 from dab_mm.config_files import read_config
+from dab_mm.inference import centres as on_arrays
 from dab_mm.layers import MultiScaleDeformableAttention
 from dab_mm.layers.tokens import padding_mask
-from dab_mm.tracking.displacement_targets import Noise, backward_targets, heatmap_of
+from dab_mm.tracking.displacement_targets import Noise, backward_targets
 from dab_mm.tracking.optimizer import AdaptiveClipAdamW
 from dab_mm.tracking.targets import detection_targets
 
@@ -48,6 +49,10 @@ def labelled(boxes, ids=None, labels=None, ignored=(), **meta):
         ignored_instances=instances(ignored),
         metainfo=dict(img_shape=SIZE, scale_factor=(1.0, 1.0)) | meta,
     )
+
+
+def heatmap_of(corners, size):
+    return torch.from_numpy(on_arrays.heatmap_of(corners.numpy(), size))
 
 
 def video(*frames):

@@ -17,13 +17,14 @@ from test_transcenter import MAP, SIZE, labelled, pairs, video
 from torch.testing import assert_close
 
 from dab_mm import InputError
+from dab_mm.association.frames import Frame
 from dab_mm.config_files import read_config
 from dab_mm.data.config_parts import datasets_of, dicts_in, image_sizes
 from dab_mm.layers import LevelProjections, MultiScaleDeformableAttention
 from dab_mm.layers.tokens import MaskedTokens, padding_mask
 from dab_mm.tracking.displacement_targets import QueryNoise, forward_targets
 from dab_mm.tracking.targets import detection_targets
-from dab_mm.visualization.explanations import explain_frame
+from dab_mm.visualization.heatmaps import explain_frame
 
 NO_NOISE = QueryNoise(0, 0)
 VERSIONS = ["v2", "lite"]
@@ -165,11 +166,8 @@ def test_blank_frames_have_no_tracks():
 
 
 def test_the_explanation_has_an_arrow_for_each_track():
-    frame = labelled([])
-    frame.heatmap = torch.zeros(MAP)
-    frame.track_displacements = InstanceData(
-        previous_centres=torch.tensor([[20.0, 30]]), displacements=torch.tensor([[40.0, 0]])
-    )
+    arrow = dict(previous_centres=np.array([[20, 30]]), track_displacements={1: np.array([40, 0])})
+    frame = Frame(np.zeros((0, 4)), np.zeros(0), np.zeros(0), heatmap=np.zeros(MAP), **arrow)
     picture = explain_frame(np.zeros((*SIZE, 3), np.uint8), frame)
     y, x = (picture != picture[0, 0]).any(2).nonzero()
     assert [x.min(), x.max(), y.mean()] == pytest.approx([20, 60, 30], abs=2)

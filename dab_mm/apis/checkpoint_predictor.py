@@ -1,6 +1,7 @@
 """A checkpoint's model in PyTorch, behind its config's own test pipeline."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,13 +13,18 @@ from mmengine import Config, DefaultScope
 from mmengine.dataset import pseudo_collate
 
 from dab_mm.apis.models import load_model
+from dab_mm.association.frames import Frame, TrackedBoxes
+from dab_mm.association.online import OnlineTracker
 from dab_mm.data.config_parts import change_sizes, datasets_of, inference_size
 from dab_mm.data.loading import with_our_loader
+from dab_mm.detection.box_features import box_features, keeping_finest_map
 from dab_mm.detection.canvas import CanvasPreprocessor
 from dab_mm.errors import no_size_to_change
+from dab_mm.inference.appearance import Embed
 from dab_mm.inference.decoding import ScoredBoxes
 from dab_mm.inference.resizing import Size, scaled
 from dab_mm.ops.transfer import download_instances
+from dab_mm.tracking.tracker import frame_of
 
 
 class CheckpointPredictor:
@@ -62,9 +68,25 @@ class CheckpointPredictor:
         return packed
 
     def predict(self, batch: Sequence[dict[str, Any]]) -> list[ScoredBoxes]:
-        samples = self.predict_samples(batch)
-        found = [download_instances(sample.pred_instances).numpy() for sample in samples]
-        return [ScoredBoxes(pred.bboxes, pred.scores, pred.labels) for pred in found]
+        return list(map(_boxes_of, self.predict_samples(batch)))
+
+    def predict_with_appearance(self, image: np.ndarray) -> tuple[ScoredBoxes, Embed]:
+        with keeping_finest_map(self.model.backbone) as maps:
+            (sample,) = self.predict_samples([self.prepare(image)])
+        return _boxes_of(sample), partial(box_features, maps[0], sample)
+
+    @property
+    def tracker(self) -> OnlineTracker:
+        return self.model.tracker
+
+    def track(
+        self, image: np.ndarray, frame_id: int, frame_rate: float
+    ) -> tuple[TrackedBoxes, Frame]:
+        packed = self.prepare(image, frame_id=frame_id, frame_rate=frame_rate, image=image)
+        (sample,) = self.predict_samples([packed])
+        pred = sample.pred_track_instances.numpy()
+        tracks = TrackedBoxes(pred.bboxes, pred.instances_id, pred.scores, pred.labels)
+        return tracks, frame_of(sample)
 
     @torch.no_grad()
     def predict_samples(self, batch: Sequence[dict[str, Any]]) -> list[DetDataSample]:
@@ -78,3 +100,8 @@ class CheckpointPredictor:
         change_sizes(self.model.cfg.test_dataloader, size, scaled(size, factor))
         if isinstance(canvas := self.model.data_preprocessor, CanvasPreprocessor):
             canvas.size = scaled(canvas.size, factor)
+
+
+def _boxes_of(sample: DetDataSample) -> ScoredBoxes:
+    pred = download_instances(sample.pred_instances).numpy()
+    return ScoredBoxes(pred.bboxes, pred.scores, pred.labels)

@@ -1,11 +1,19 @@
 """A model as a function from tensors to tensors, for ONNX and for `torch.compile`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from dab_mm.detection.box_features import keeping_finest_map
 from dab_mm.detection.detector import TransformerDetector
+from dab_mm.inference.centres import STRIDE
 from dab_mm.tracking import TransCenter, TransCenterV2
-from dab_mm.tracking.targets import STRIDE
+
+APPEARANCE, FINEST_LEVEL, TRACK_FEATURES = "appearance", "finest_level", "track_features"
 
 
 class DetectorGraph(nn.Module):
@@ -71,6 +79,45 @@ def graph_of(
     if isinstance(model, TransformerDetector):
         return DetectorGraph(model)
     return TransCenterGraph(model) if isinstance(model, TransCenter) else TransCenterV2Graph(model)
+
+
+class WithInnerTensors(nn.Module):
+    """A graph whose outputs are followed by the inner tensors that a tracker needs too."""
+
+    def __init__(self, graph: Any) -> None:
+        super().__init__()
+        self.model, self._run = graph.model, graph.forward  # so the weights keep their names
+
+    def forward(self, *inputs: Tensor) -> dict[str, Tensor]:
+        model = self.model
+        if isinstance(model, TransformerDetector):
+            with keeping_finest_map(model.backbone) as maps:
+                return self._run(*inputs) | {APPEARANCE: maps[0]}
+        if isinstance(model, TransCenter):
+            with _calls_of(model.detection_fusion) as fusion:
+                return self._run(*inputs) | {APPEARANCE: fusion[0].output}
+        with (
+            _calls_of(model.backbone) as backbone,
+            _calls_of(model.fusion) as fusion,
+            _calls_of(model.tracking_queries) as queries,
+        ):
+            outputs = self._run(*inputs)
+        outputs |= {FINEST_LEVEL: fusion[0].input[0], TRACK_FEATURES: queries[0].input}
+        if model.test_cfg["embeddings_from_backbone"]:
+            outputs[APPEARANCE] = backbone[0].output[0]  # the current frame comes first
+        return outputs
+
+
+@contextmanager
+def _calls_of(module: nn.Module) -> Iterator[list[SimpleNamespace]]:
+    """Gives a list to which each call of `module` adds its first `input` and its `output`."""
+    calls: list[SimpleNamespace] = []
+
+    def record(_: nn.Module, inputs: tuple, output: Any) -> None:
+        calls.append(SimpleNamespace(input=inputs[0], output=output))
+
+    with module.register_forward_hook(record):
+        yield calls
 
 
 def _padding(batch: int, height: int, width: int) -> Tensor:

@@ -1,6 +1,8 @@
 """Opening a checkpoint or an exported model, so that both are used in the same way."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
+from logging import WARNING
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -11,14 +13,19 @@ from dab_mm.compat import require_stack
 from dab_mm.data.clip import common_name
 from dab_mm.errors import InputError, some_of
 from dab_mm.exported.detector import ExportedDetector
-from dab_mm.exported.reading import is_export, read_export
-from dab_mm.exported.runtimes import load_network
+from dab_mm.exported.reading import Export, is_export, read_export
+from dab_mm.exported.runtimes import NetworkLoader, load_network
+from dab_mm.inference.appearance import Embed
 from dab_mm.inference.decoding import ScoredBoxes
 from dab_mm.inference.resizing import Size
+from dab_mm.log import log
 
 if TYPE_CHECKING:
     import torch
     from mmengine import Config
+
+    from dab_mm.association.frames import Frame, TrackedBoxes
+    from dab_mm.association.online import OnlineTracker
 
 
 class Predictor(Protocol):
@@ -40,6 +47,21 @@ class Predictor(Protocol):
     def predict(self, batch: Sequence[Any]) -> list[ScoredBoxes]:
         """A detector's boxes of every class, in the pixels of each original image."""
 
+    def predict_with_appearance(self, image: np.ndarray) -> tuple[ScoredBoxes, Embed | None]:
+        """The same for one BGR image, with a function that embeds any boxes in that image."""
+
+
+class FrameTracker(Protocol):
+    """What a predictor that `is_tracker` has in the place of `prepare` and `predict`."""
+
+    @property
+    def tracker(self) -> "OnlineTracker": ...
+
+    def track(
+        self, image: np.ndarray, frame_id: int, frame_rate: float
+    ) -> "tuple[TrackedBoxes, Frame]":
+        """A BGR frame's tracks, and what the tracker was given to find them."""
+
 
 def open_predictor(
     checkpoint: str | Path,
@@ -48,24 +70,43 @@ def open_predictor(
     precision: str = "fp32",
     short_side: int | None = None,
     runtime: str | None = None,
+    to_track: bool = False,
 ) -> Predictor:
-    """The arguments are `Detector`'s. PyTorch is imported only for a checkpoint."""
+    """The arguments are `Detector`'s. PyTorch is imported only for a checkpoint.
+
+    With `to_track`, an export also gives the inner tensors that a tracker needs.
+    """
     if short_side is not None and not (isinstance(short_side, Integral) and short_side > 0):
         raise InputError(f"a short side must be a whole number from 1, not {short_side!r}")
     if is_export(checkpoint):
         if config is not None:
             raise InputError(f"{checkpoint}: an exported model takes no config")
         export = read_export(checkpoint)
+        load = partial(load_network, export.path, runtime, str(device or "cpu"), precision)
+        if to_track:
+            return _open_to_track(export, load, short_side)
         if export.is_tracker:
             raise InputError(f"{checkpoint}: is a tracker, for Tracker and dab-mm track")
-        network = load_network(export.path, runtime, str(device or "cpu"), precision)
-        return ExportedDetector(export, network, short_side)
+        return ExportedDetector(export, load(), short_side)
     if runtime is not None:
         raise InputError(f"{checkpoint}: a runtime can be chosen only for an exported .onnx file")
     require_stack()
     from dab_mm.apis.checkpoint_predictor import CheckpointPredictor
 
     return CheckpointPredictor(checkpoint, config, device, precision, short_side)
+
+
+def _open_to_track(export: Export, load: NetworkLoader, short_side: int | None) -> Any:
+    from dab_mm.exported.transcenter import ExportedTransCenter  # a detector starts without SciPy
+
+    if not (appearance := export.description.appearance):
+        lacking = "appearance and its own settings" if export.is_tracker else "appearance"
+        message = f"{export.path}: is an older export, so it tracks without {lacking}"
+        log(f"{message}. Export its checkpoint again to get the same tracks", WARNING)
+    if export.is_tracker:
+        return ExportedTransCenter(export, load, short_side)
+    network = load(extra_outputs=[appearance] if appearance else [])
+    return ExportedDetector(export, network, short_side)
 
 
 def labels_of(names: Iterable[str] | None, classes: Sequence[str], source: object) -> list[int]:

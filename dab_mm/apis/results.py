@@ -4,11 +4,10 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
-from mmdet.structures import DetDataSample
 
-from dab_mm.errors import InputError
+from dab_mm.association.frames import Frame
 from dab_mm.visualization.boxes import draw_detections
-from dab_mm.visualization.explanations import explain_frame
+from dab_mm.visualization.heatmaps import explain_frame
 from dab_mm.visualization.tracks import TrackPainter
 
 if TYPE_CHECKING:
@@ -90,13 +89,8 @@ class Tracks(_Objects):
     labels: np.ndarray  # [N]: indices into `classes`
     classes: tuple[str, ...] = field(repr=False)
     image: np.ndarray = field(repr=False)  # [H, W, 3], BGR
-    sample: DetDataSample = field(repr=False)  # all of the model's outputs for the frame
+    frame: Frame = field(repr=False)  # all that the tracker was given, such as every detection
     _columns = (*_Objects._columns, "ids")
-
-    @classmethod
-    def of(cls, sample: DetDataSample, classes: tuple[str, ...], image: np.ndarray) -> "Tracks":
-        pred = sample.pred_track_instances.numpy()
-        return cls(pred.bboxes, pred.instances_id, pred.scores, pred.labels, classes, image, sample)
 
     def to_rows(self) -> list[dict[str, Any]]:
         rows = zip(self.ids.tolist(), super().to_rows(), strict=True)
@@ -111,6 +105,4 @@ class Tracks(_Objects):
 
     def explain(self) -> np.ndarray:
         """A BGR picture of TransCenter's heatmap and displacements."""
-        if "heatmap" not in self.sample:
-            raise InputError("only TransCenter has a heatmap and displacements to explain")
-        return explain_frame(self.image, self.sample)
+        return explain_frame(self.image, self.frame)

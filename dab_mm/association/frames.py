@@ -21,6 +21,8 @@ class Frame:
     embeddings: np.ndarray | None = None  # [M, D], of any scale
     displacements: np.ndarray | None = None  # [M, 2]: back to each centre in the previous frame
     track_displacements: dict[int, np.ndarray] | None = None  # by id: forwards to this frame
+    previous_centres: np.ndarray | None = None  # [N, 2]: where those start, for drawing them
+    heatmap: np.ndarray | None = None  # [h, w]: TransCenter's scores, also for drawing
     public_corners: np.ndarray | None = None  # [P, 4]: if given, tracks start only at these
     image: np.ndarray | None = None  # [H, W, 3], BGR
     size: tuple[int, int] | None = None  # height and width
@@ -59,6 +61,15 @@ class Tracked(NamedTuple):
     indices: np.ndarray  # of the detections
     ids: np.ndarray  # from 1
     labels: np.ndarray  # the tracks', which may differ from the detections'
+
+
+class TrackedBoxes(NamedTuple):
+    """The same rows, with the detections' own boxes and scores."""
+
+    boxes: np.ndarray  # [N, 4]: left, top, right, bottom
+    ids: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
 
 
 class Association(Protocol):

@@ -4,11 +4,14 @@ from typing import Any
 
 from mmdet.models.data_preprocessors import DetDataPreprocessor, TrackDataPreprocessor
 
+from dab_mm.apis.export import APPEARANCE, FINEST_LEVEL, TRACK_FEATURES
 from dab_mm.data.config_parts import datasets_of, dicts_in, type_of
 from dab_mm.detection.canvas import CanvasPreprocessor
 from dab_mm.detection.detector import TransformerDetector
-from dab_mm.exported.description import Description, Preprocessing
+from dab_mm.exported.description import Description, Preprocessing, Tracking, TrackQueries
+from dab_mm.inference.centres import TEST_CFG
 from dab_mm.inference.resizing import RESIZING_STEPS
+from dab_mm.tracking import BaseTransCenter, TransCenterTracker, TransCenterV2
 
 _STEPS_THAT_KEEP_PIXELS = (
     *("LoadImage", "LoadImageFromFile", "LoadAnnotations", "LoadTrackAnnotations"),
@@ -32,7 +35,29 @@ def describe(model: Any) -> Description:
         nms_iou=test_cfg.get("nms_iou"),
         score_thr=model.best_score_thr,
         unsupported=others + _own_code_around_the_network(model),
+        appearance=_appearance(model),
+        tracking=_tracking(model) if isinstance(model, BaseTransCenter) else None,
     )
+
+
+def _appearance(model: Any) -> str:
+    if isinstance(model, TransCenterV2) and not model.test_cfg["embeddings_from_backbone"]:
+        return "features"  # one of the outputs
+    return APPEARANCE
+
+
+def _tracking(model: Any) -> Tracking | None:
+    if not isinstance(model.tracker, TransCenterTracker):
+        return None
+    test_cfg = {name: model.test_cfg[name] for name in TEST_CFG}
+    if isinstance(model, TransCenterV2):
+        queries = TrackQueries(FINEST_LEVEL, TRACK_FEATURES, model.decoder.embed_dims)
+        return Tracking(model.tracker.settings, test_cfg, _doubles_size(model.fusion), queries)
+    return Tracking(model.tracker.settings, test_cfg, _doubles_size(model.detection_fusion))
+
+
+def _doubles_size(fusion: Any) -> bool:
+    return getattr(fusion, "doubles_size", False)  # a user's own may not say
 
 
 def _preprocessing(model: Any, resize: dict[str, Any] | None) -> Preprocessing:
@@ -66,6 +91,8 @@ def _own_code_around_the_network(model: Any) -> list[str]:
     methods = [type(model.data_preprocessor).forward, type(model).predict]
     if isinstance(model, TransformerDetector):
         methods += [type(model.bbox_head).predict, type(model.bbox_head).predict_by_feat]
+    else:
+        methods += [type(model.tracker).track]
     return [
         method.__qualname__
         for method in methods

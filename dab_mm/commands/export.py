@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dab_mm.apis.export import graph_of
+from dab_mm.apis.export import WithInnerTensors, graph_of
 from dab_mm.apis.models import load_model
 from dab_mm.commands.describing import describe
 from dab_mm.compat.onnx_export import export_onnx
@@ -46,7 +46,9 @@ def _write_and_check(checkpoint: str, out: Path, config: str | None) -> float:
         torch.manual_seed(0)
         inputs = graph.example(*CHECKED_SHAPE)
         names = list(graph.eval()(**inputs))
-        export_onnx(graph, graph.example(*TRACED_SHAPE), names, description.to_metadata(), out)
+        traced, example = WithInnerTensors(graph).eval(), graph.example(*TRACED_SHAPE)
+        inner_names = list(traced(*inputs.values()))[len(names) :]
+        export_onnx(traced, example, names, inner_names, description.to_metadata(), out)
 
         outputs, rankings = _run_file(out, inputs)
         with _RankingAs(rankings) as ranking:

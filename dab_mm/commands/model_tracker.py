@@ -1,4 +1,4 @@
-"""Tracking footage with a checkpoint."""
+"""Tracking footage with a checkpoint or an exported model."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,7 +15,7 @@ class ModelTracker:
 
     def __init__(self, checkpoint: str, **settings: Any) -> None:
         self._tracker = Tracker(checkpoint, **settings)
-        self.model, self.classes = self._tracker.model, self._tracker.classes
+        self.classes, self.can_explain = self._tracker.classes, self._tracker.can_explain
         self.reported_labels = self._tracker.reported_labels
         self.categories = categories_of(self.classes)
         self.class_names = names_to_save(self.classes, self.categories)

@@ -5,19 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from mmdet.structures import DetDataSample
-from mmengine.structures import InstanceData
 
 from dab_mm.apis.predictor import labels_of
 from dab_mm.apis.results import Tracks
+from dab_mm.association import frames as association
+from dab_mm.association.online import OnlineTracker
+from dab_mm.association.settings import TrackerSettings
 from dab_mm.data import mot_file, mot_sequences
 from dab_mm.data.detection_files import CocoDetections, TextDetections
 from dab_mm.data.footage import open_footage
 from dab_mm.data.frames import Footage, Frame
 from dab_mm.data.urls import scheme_of
 from dab_mm.errors import InputError
-from dab_mm.tracking import TransCenterTracker
 
 READERS: dict[str, type[TextDetections | CocoDetections]] = {
     ".txt": TextDetections,
@@ -28,12 +27,14 @@ READERS: dict[str, type[TextDetections | CocoDetections]] = {
 class ReadyDetections:
     """Does the job of `ModelTracker` from a file. `settings` are those of `TrackerSettings`."""
 
+    can_explain = False
+
     def __init__(self, path: Path, classes: Iterable[str] | None, **settings: Any) -> None:
         self._path, self._file = path, READERS[path.suffix.lower()](path)
         self.classes, self.categories = self._file.classes, self._file.categories
         self.class_names = self._file.class_names
         self.reported_labels = labels_of(classes, self.classes, path)
-        self._tracker = TransCenterTracker.for_detector(self._file.best_score_thr)
+        self._tracker = OnlineTracker(TrackerSettings.for_detector(self._file.best_score_thr))
         self._tracker.override(**settings)
 
     def open(self, source: str) -> Footage:
@@ -52,23 +53,18 @@ class ReadyDetections:
             if (rows := self._file.rows_of(frame)) is None:
                 num_unseen += 1
                 continue
-            metainfo = dict(frame_id=frame.number, frame_rate=footage.rate_at(frame))
-            sample = DetDataSample(metainfo=metainfo)
-            if not footage.is_blank:
-                sample.set_metainfo(dict(image=frame.pixels))
-            sample.pred_instances = self._wanted(rows)
-            sample.pred_track_instances = self._tracker.track(sample)
-            yield frame, Tracks.of(sample, self.classes, frame.pixels)
+            rows = rows[np.isin(rows["category"], self.reported_labels)]
+            given = association.Frame(
+                corners=mot_file.corners(rows),
+                scores=rows["score"],
+                labels=rows["category"],
+                image=None if footage.is_blank else frame.pixels,
+                frame_rate=footage.rate_at(frame) or association.DEFAULT_FRAME_RATE,
+            )
+            boxes = self._tracker.update(given, frame.number)
+            yield frame, Tracks(*boxes, self.classes, frame.pixels, given)
         if num_unseen:
             raise InputError(f"{num_unseen} of its frames are not in {self._path}: not tracked")
-
-    def _wanted(self, rows: np.ndarray) -> InstanceData:
-        rows = rows[np.isin(rows["category"], self.reported_labels)]
-        return InstanceData(
-            bboxes=torch.from_numpy(mot_file.corners(rows)),
-            scores=torch.from_numpy(rows["score"].copy()),
-            labels=torch.from_numpy(rows["category"].copy()),
-        )
 
 
 def _has_only_labels(folder: Path) -> bool:

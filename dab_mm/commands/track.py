@@ -21,9 +21,9 @@ from dab_mm.data.frames import Footage, Frame
 from dab_mm.data.urls import without_secrets
 from dab_mm.errors import InputError
 from dab_mm.outputs import Outputs
-from dab_mm.tracking import BaseTransCenter
 
 AnyTracker = ModelTracker | ReadyDetections
+_OF_MODELS = ("config", "device", "precision", "short_side", "runtime")  # a file needs none
 
 
 def track(
@@ -40,7 +40,7 @@ def track(
     sources, skipped = find(given)
     Outputs(out).claim()
     tracker = _open_tracker(checkpoint, **settings)
-    if explain and not isinstance(getattr(tracker, "model", None), BaseTransCenter):
+    if explain and not tracker.can_explain:
         raise InputError("--explain needs a TransCenter checkpoint. See dab-mm detect --explain")
     videos = [VIDEO] * video + [EXPLAINED] * explain
 
@@ -57,12 +57,11 @@ def track(
     return outcome._replace(summary=outcome.summary + skipped_line(skipped))
 
 
-def _open_tracker(
-    checkpoint: str, config: str | None, device: str | None, precision: str, **settings: Any
-) -> AnyTracker:
-    if Path(checkpoint).suffix.lower() in READERS:
-        return ReadyDetections(Path(checkpoint), **settings)
-    return ModelTracker(checkpoint, config=config, device=device, precision=precision, **settings)
+def _open_tracker(checkpoint: str, **settings: Any) -> AnyTracker:
+    if Path(checkpoint).suffix.lower() not in READERS:
+        return ModelTracker(checkpoint, **settings)
+    of_tracker = {name: value for name, value in settings.items() if name not in _OF_MODELS}
+    return ReadyDetections(Path(checkpoint), **of_tracker)
 
 
 def _track_all(sources: Sequence[str], track_one: Callable[[str], Outcome], out: Path) -> Outcome:

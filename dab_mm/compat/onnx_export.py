@@ -17,10 +17,14 @@ def export_onnx(
     graph: nn.Module,
     example: Mapping[str, Tensor],
     output_names: list[str],
+    inner_names: list[str],
     metadata: Mapping[str, str],
     path: Path,
 ) -> None:
-    """Each input's first axis and last two stay free, except for an axis of (x, y)."""
+    """Each input's first axis and last two stay free, except for an axis of (x, y).
+
+    The `graph`'s last outputs get the `inner_names`, and stay inside the file under them.
+    """
     if not hasattr(torch.export.Dim, "DYNAMIC"):
         raise InputError(f"exporting needs PyTorch 2.6 or newer, not {torch.__version__}")
     free = {}
@@ -33,13 +37,16 @@ def export_onnx(
         program = torch.onnx.export(
             graph,
             tuple(example.values()),
-            output_names=output_names,
+            input_names=list(example),
+            output_names=[*output_names, *inner_names],
             opset_version=OPSET,
-            dynamic_shapes=free,
+            dynamic_shapes=(tuple(free.values()),),
             dynamo=True,
             verbose=False,
         )
     assert program is not None
+    for _ in inner_names:
+        program.model.graph.outputs.pop()
     for node in program.model.graph:  # stack traces, with this machine's paths
         node.metadata_props.clear()
     program.model.metadata_props.update(metadata)

@@ -3,13 +3,14 @@
 from typing import Any
 
 import cv2
-import mmcv
 import numpy as np
 from mmcv.transforms import BaseTransform
 from mmcv.transforms.utils import cache_randomness
 from mmdet.datasets import transforms
 from mmdet.structures.bbox import HorizontalBoxes
 
+from dab_mm.inference.placement import letterbox
+from dab_mm.inference.resizing import Resizing
 from dab_mm.registry import TRANSFORMS
 
 Results = dict[str, Any]
@@ -84,9 +85,10 @@ class Letterbox(BaseTransform):
         interpolation: str = "bilinear",
         centred: bool = False,
     ) -> None:
-        self.canvas, self.centred = np.array(scale), centred
+        self.canvas = np.array(scale)
+        self.resizing = Resizing("Letterbox", scale, interpolation=interpolation, centred=centred)
         self.zoom, self.shift, self.shift_per_axis = zoom, shift, shift_per_axis
-        self.perturbation, self.interpolation = perturbation, interpolation
+        self.perturbation = perturbation
 
     @cache_randomness
     def _draw_view(self) -> tuple[float, np.ndarray]:
@@ -101,26 +103,13 @@ class Letterbox(BaseTransform):
             shift = shift + _normal(2, self.perturbation, limit=2) * self.canvas * view
             view *= 1 + _normal(1, self.perturbation, limit=1)[0]
 
-        size = np.array(results["img"].shape[1::-1])
-        fitted = size * (self.canvas / size).min()
-        corner = np.array([0, (self.canvas[1] - fitted[1]) / 2])
-        if self.centred:
-            corner = (self.canvas - fitted.round()) // 2
-        corner = ((corner - shift - self.canvas / 2) / view + self.canvas / 2).round().astype(int)
-        new_size = (fitted / view).round().astype(int).clip(min=1)
-        corner = corner.clip(-(new_size // 2), self.canvas - (new_size + 1) // 2)  # stay in sight
-        (left, top), (right, bottom) = np.clip([corner, corner + new_size], 0, self.canvas).tolist()
-
-        resized = mmcv.imresize(results["img"], new_size.tolist(), interpolation=self.interpolation)
-        results["img"] = np.zeros((*self.canvas[::-1], 3), resized.dtype)
-        visible = resized[top - corner[1] :, left - corner[0] :][: bottom - top, : right - left]
-        results["img"][top:bottom, left:right] = visible
+        results["img"], placement = letterbox(results["img"], self.resizing, view, shift)
         results["img_shape"] = results["img"].shape[:2]
-        results["content_box"] = left, top, right, bottom
-        results["scale_factor"] = tuple((new_size / size).tolist())
+        results["content_box"] = placement.content_box(tuple(self.canvas))
+        results["scale_factor"] = placement.scale
         if "gt_bboxes" in results:
-            results["gt_bboxes"].rescale_(results["scale_factor"])
-            results["gt_bboxes"].translate_(corner.tolist())
+            results["gt_bboxes"].rescale_(placement.scale)
+            results["gt_bboxes"].translate_(placement.box[:2])
         return results
 
 

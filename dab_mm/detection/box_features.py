@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from mmdet.models.backbones import ResNet
 from mmdet.structures import DetDataSample
 from torch import Tensor, nn
 
-from dab_mm.layers.cells import pool_stripes
+from dab_mm.inference.appearance import STRIPES, as_shares
+from dab_mm.inference.placement import FramePlacement
+from dab_mm.layers.cells import embed_boxes
 from dab_mm.layers.tokens import content_box
 from dab_mm.ops.transfer import upload
 
@@ -44,12 +47,8 @@ def keeping_finest_map(backbone: Any) -> Iterator[list[Tensor]]:
             backbone.out_indices = stages
 
 
-def box_features(features: Tensor, corners: Tensor, sample: DetDataSample) -> Tensor:
-    """`pool_stripes` of `features` [1, D, h, w], on their device.
-
-    `corners` [N, 4] are on the host, in the original image's pixels.
-    """
-    scale, origin = torch.tensor(sample.scale_factor), torch.tensor(content_box(sample)[:2])
-    in_input = corners.unflatten(1, (2, 2)) * scale + origin
-    shares = in_input / torch.tensor(sample.batch_input_shape[::-1])
-    return pool_stripes(features, upload(shares.flatten(1), features, torch.float32))
+def box_features(features: Tensor, sample: DetDataSample, corners: np.ndarray) -> np.ndarray:
+    """The embeddings in `features` [1, D, h, w] of `corners` [N, 4] in the image's own pixels."""
+    placement = FramePlacement(sample.scale_factor, content_box(sample))
+    shares = as_shares(placement.to_input(corners), sample.batch_input_shape)
+    return embed_boxes(features, upload(shares, features, torch.float32), STRIPES).cpu().numpy()

@@ -2,15 +2,20 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
+from math import ceil
 from typing import Any
 
 import numpy as np
 
+from dab_mm.association.settings import TrackerSettings
+from dab_mm.inference.centres import STRIDE, TEST_CFG, Shape
 from dab_mm.inference.decoding import Decoding
 from dab_mm.inference.resizing import Resizing, Size, scaled
 
 METADATA_ERRORS = (AttributeError, KeyError, TypeError, ValueError)
+# A heatmap's scores are lower than a detector's, for which the tracker's defaults are meant.
+_UNKNOWN_TRACKER = TrackerSettings(score_thr=0.3, birth_thr=0.4)
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,41 @@ class Preprocessing:
 
 
 @dataclass(frozen=True)
+class TrackQueries:
+    """Version 2's inner tensors that carry its tracks from one frame to the next."""
+
+    level: str  # [B, D, h, w]: the current frame's finest
+    features: str  # [B, N, D]: the previous frame's finest level, at the `previous_centres`
+    depth: int  # D
+
+
+@dataclass(frozen=True)
+class Tracking:
+    """What surrounds a TransCenter's network. The defaults are for files that don't say."""
+
+    tracker: TrackerSettings = _UNKNOWN_TRACKER
+    test_cfg: dict[str, Any] = field(default_factory=TEST_CFG.copy)
+    doubles_size: bool = True  # the maps are upsampled from twice their stride
+    track_queries: TrackQueries | None = None
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Tracking":
+        test_cfg, queries = values["test_cfg"], values["track_queries"]
+        return cls(
+            tracker=TrackerSettings(**values["tracker"]),
+            test_cfg={name: type(usual)(test_cfg[name]) for name, usual in TEST_CFG.items()},
+            doubles_size=values["doubles_size"],
+            track_queries=queries and TrackQueries(**queries),
+        )
+
+    def map_shape(self, input_shape: Shape) -> Shape:
+        """The height and width of the output maps."""
+        factor = 2 if self.doubles_size else 1
+        height, width = (factor * ceil(side / (factor * STRIDE)) for side in input_shape)
+        return height, width
+
+
+@dataclass(frozen=True)
 class Description:
     """Each field is a key of the file's metadata, whose value is JSON.
 
@@ -87,6 +127,8 @@ class Description:
     nms_iou: float | None = None
     score_thr: float | None = None  # with the best F1 on the data that it was fine-tuned for
     unsupported: list[str] | None = None  # parts of the checkpoint that only PyTorch can run
+    appearance: str | None = None  # the inner tensor [B, D, h, w] that tells objects apart
+    tracking: Tracking | None = None
 
     def __post_init__(self) -> None:
         _require(isinstance(self.classes, list) and self.classes, "classes")
@@ -101,6 +143,8 @@ class Description:
         names = [field.name for field in fields(cls) if field.name in metadata]
         values = {name: json.loads(metadata[name]) for name in names}
         values["preprocessing"] = Preprocessing(**values["preprocessing"])
+        if values.get("tracking"):
+            values["tracking"] = Tracking.from_json(values["tracking"])
         return cls(**values)
 
     def to_metadata(self) -> dict[str, str]:

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dab_mm.errors import no_size_to_change
 from dab_mm.exported.reading import Export
-from dab_mm.exported.runtimes import Arrays, Network
+from dab_mm.exported.runtimes import Arrays, Network, require_finite
+from dab_mm.inference.appearance import STRIPES, Embed, as_shares, embed_boxes
 from dab_mm.inference.decoding import Placement, ScoredBoxes
+from dab_mm.inference.placement import FramePlacement
 from dab_mm.inference.resizing import Size, size_of
 
 
@@ -28,12 +29,9 @@ class ExportedDetector:
         description = export.description
         self.classes, self.score_thr = tuple(description.classes), description.score_thr
         self._network, self._decode = network, description.decoding
-        self._preprocessing = description.preprocessing
-        self.trained_size = self._preprocessing.resizing.scale
-        if short_side:
-            if not self.trained_size:
-                raise no_size_to_change(export.path)
-            self._preprocessing = self._preprocessing.scaled_by(short_side / min(self.trained_size))
+        self.trained_size = description.preprocessing.resizing.scale
+        self._preprocessing = export.preprocessing_at(short_side)
+        self._appearance = description.appearance
         self._resize = self._preprocessing.resizing
 
     def resized_size(self, size: Size) -> Size:
@@ -43,17 +41,29 @@ class ExportedDetector:
         return PreparedImage(self._preprocessing.normalised(self._resize(image)), size_of(image))
 
     def predict(self, batch: Sequence[PreparedImage]) -> list[ScoredBoxes]:
-        return self.predict_with_outputs(batch)[0]
+        return self._predict(batch)[0]
 
-    def predict_with_outputs(
-        self, batch: Sequence[PreparedImage]
-    ) -> tuple[list[ScoredBoxes], Arrays]:
+    def predict_with_appearance(self, image: np.ndarray) -> tuple[ScoredBoxes, Embed | None]:
+        prepared = self.prepare(image)
+        (found,), outputs = self._predict([prepared])
+        if not self._appearance:
+            return found, None
+        features, padding = outputs[self._appearance][0], outputs["padding"][0]
+        _, resized, scale_factor = self._placement(prepared, size_of(padding))
+        placement = FramePlacement(scale_factor, (0, 0, *resized))
+
+        def embed(corners: np.ndarray) -> np.ndarray:
+            shares = as_shares(placement.to_input(corners), padding.shape)
+            return embed_boxes(features, shares, STRIPES)
+
+        return found, embed
+
+    def _predict(self, batch: Sequence[PreparedImage]) -> tuple[list[ScoredBoxes], Arrays]:
         """With all that the network returned, and its input `padding`."""
         images, padding = self._preprocessing.padded([image.values for image in batch])
         outputs = self._network(dict(images=images, padding=padding))
         logits, boxes = outputs["logits"], outputs["boxes"]
-        if not (np.isfinite(logits).all() and np.isfinite(boxes).all()):
-            raise FloatingPointError("the model's outputs are not finite")
+        require_finite(logits, boxes)
         placements = [self._placement(image, size_of(padding[0])) for image in batch]
         return list(map(self._decode, logits, boxes, placements)), {**outputs, "padding": padding}
 

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from dab_mm.errors import InputError, some_of
-from dab_mm.exported.description import METADATA_ERRORS, Description
+from dab_mm.errors import InputError, no_size_to_change, some_of
+from dab_mm.exported.description import METADATA_ERRORS, Description, Preprocessing
 
 INSTALL_HINT = "pip install onnx openvino"
 
@@ -18,7 +18,20 @@ class Export:
 
     path: Path
     description: Description
-    is_tracker: bool
+    input_names: set[str]
+
+    @property
+    def is_tracker(self) -> bool:
+        return "previous_images" in self.input_names
+
+    def preprocessing_at(self, short_side: int | None) -> Preprocessing:
+        """The file's own, or that scaled to this short side."""
+        preprocessing = self.description.preprocessing
+        if not short_side:
+            return preprocessing
+        if not (trained_size := preprocessing.resizing.scale):
+            raise no_size_to_change(self.path)
+        return preprocessing.scaled_by(short_side / min(trained_size))
 
 
 def is_export(checkpoint: str | Path) -> bool:
@@ -44,7 +57,7 @@ def read_export(source: str | Path) -> Export:
     num_logits = len(description.classes) + (description.activation == "softmax")
     if _num_logits(model) not in (0, num_logits):
         raise InputError(f"{path}: its metadata and its network differ in the number of classes")
-    return Export(path, description, is_tracker="previous_images" in inputs)
+    return Export(path, description, inputs)
 
 
 def read_onnx(path: Path) -> Any:

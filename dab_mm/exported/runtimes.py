@@ -11,11 +11,13 @@ import numpy as np
 
 from dab_mm.compat.telemetry import import_without_telemetry
 from dab_mm.errors import InputError
-from dab_mm.exported.reading import INSTALL_HINT, read_onnx
+from dab_mm.exported.reading import INSTALL_HINT
+from dab_mm.exported.rewiring import FreeShapes, rewired
 
 Arrays = Mapping[str, np.ndarray]
 Network = Callable[[Arrays], Arrays]
 Shapes = dict[str, tuple[int, ...]]
+NetworkLoader = Callable[..., Network]  # `load_network`, short of its `extra_` arguments
 
 RUNTIMES = ("openvino", "onnxruntime")  # the faster first
 _FEWEST_REPEATS = 16  # about so many calls win back the time of compiling
@@ -29,6 +31,7 @@ def load_network(
     device: str | None = None,
     precision: str = "fp32",
     extra_outputs: Sequence[str] = (),
+    extra_inputs: FreeShapes | None = None,
 ) -> Network:
     """The network of a file that `read_export` has accepted.
 
@@ -37,6 +40,7 @@ def load_network(
         device: ``cpu``, which is the default, or a CUDA device for ONNX Runtime.
         precision: With ``bf16``, OpenVINO computes in bfloat16 if the CPU has it.
         extra_outputs: The names of inner tensors, which are returned besides the outputs.
+        extra_inputs: Inner tensors that are given besides the inputs, and so are not computed.
     """
     device = device or "cpu"
     if precision not in ("fp32", "bf16"):
@@ -45,14 +49,22 @@ def load_network(
     if runtime == "onnxruntime" and precision == "bf16":
         raise InputError(f"{path}: only OpenVINO runs an exported model in bf16")
     try:
+        source: Path | bytes = path
+        if extra_inputs or extra_outputs:
+            source = rewired(path, extra_inputs or {}, extra_outputs)
         if runtime == "openvino":
-            return _OpenVino(path, precision, extra_outputs)
-        return _OnnxRuntime(path, device, extra_outputs)
+            return _OpenVino(source, precision, [_ALWAYS_CHANGING, *(extra_inputs or ())])
+        return _OnnxRuntime(path, source, device)
     except InputError:
         raise
     except Exception as error:  # ONNX Runtime's errors have no other base
         cause = " ".join(str(error).split())[-300:]
         raise InputError(f"{path}: {runtime} can't load it: {cause}") from error
+
+
+def require_finite(*outputs: np.ndarray) -> None:
+    if not all(np.isfinite(output).all() for output in outputs):
+        raise FloatingPointError("the model's outputs are not finite")
 
 
 def _choose_runtime(path: Path, runtime: str | None, device: str) -> str:
@@ -76,7 +88,8 @@ def _choose_runtime(path: Path, runtime: str | None, device: str) -> str:
 class _OpenVino:
     """Compiled for the inputs' shapes while they stay the same, which is faster and smaller."""
 
-    def __init__(self, path: Path, precision: str, extra_outputs: Sequence[str]) -> None:
+    def __init__(self, source: Path | bytes, precision: str, free_inputs: Sequence[str]) -> None:
+        self._free_inputs = free_inputs
         self._core = import_without_telemetry("openvino").Core()
         has_bfloat16 = "BF16" in self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         self._settings = {
@@ -85,16 +98,15 @@ class _OpenVino:
             "ENABLE_CPU_PINNING": not _thread_limit(),  # or processes would share the first cores
             "CPU_RUNTIME_CACHE_CAPACITY": _CACHED_KERNELS,
         }
-        self._model = self._core.read_model(path)
-        self._names = [*(output.any_name for output in self._model.outputs), *extra_outputs]
-        self._model.add_outputs(list(extra_outputs))
+        self._model = self._core.read_model(source)
+        self._names = [name for output in self._model.outputs for name in output.names]
         self._steady_shapes = SteadyShapes()
         self._fixed_shapes: Shapes | None = None
         self._compiled: Any = None
         self._lock = Lock()
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        shapes = {name: x.shape for name, x in inputs.items() if name != _ALWAYS_CHANGING}
+        shapes = {name: x.shape for name, x in inputs.items() if name not in self._free_inputs}
         with self._lock:
             steady = shapes if self._steady_shapes.update(shapes) else {}
             if steady != self._fixed_shapes:
@@ -133,7 +145,7 @@ class SteadyShapes:
 
 
 class _OnnxRuntime:
-    def __init__(self, path: Path, device: str, extra_outputs: Sequence[str]) -> None:
+    def __init__(self, path: Path, source: Path | bytes, device: str) -> None:
         onnxruntime = import_without_telemetry("onnxruntime")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = _thread_limit()
@@ -142,20 +154,12 @@ class _OnnxRuntime:
         provider = f"{kind.upper()}ExecutionProvider"
         if provider not in onnxruntime.get_available_providers():
             raise InputError(f"{path}: running it on {device} needs onnxruntime-gpu")
-        source = _with_outputs(path, extra_outputs) if extra_outputs else path
         providers = [(provider, {"device_id": index or 0} if kind == "cuda" else {})]
         self._session = onnxruntime.InferenceSession(source, options, providers)
         self._names = [output.name for output in self._session.get_outputs()]
 
     def __call__(self, inputs: Arrays) -> Arrays:
         return dict(zip(self._names, self._session.run(None, inputs), strict=True))
-
-
-def _with_outputs(path: Path, names: Sequence[str]) -> bytes:
-    model = read_onnx(path)
-    for name in names:
-        model.graph.output.add(name=name)
-    return model.SerializeToString()
 
 
 def _thread_limit() -> int:

@@ -36,6 +36,7 @@ class Resizing:
     keep_ratio: bool = False
     interpolation: str = "bilinear"
     backend: str = "cv2"
+    centred: bool = False  # of a `Letterbox`. Otherwise the image lies at its left edge.
 
     @classmethod
     def of(cls, step: dict[str, Any]) -> "Resizing":
@@ -68,7 +69,9 @@ class Resizing:
         return _rounded_up_from_half(size, (factor, factor))
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
-        size = self.size_for(size_of(image))
+        return self.to_size(image, self.size_for(size_of(image)))
+
+    def to_size(self, image: np.ndarray, size: Size) -> np.ndarray:
         interpolation = _INTERPOLATIONS[self.backend][self.interpolation]
         if self.backend == "pillow":
             return np.asarray(Image.fromarray(image).resize(size, interpolation))

@@ -2,18 +2,16 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dab_mm.inference.appearance import sample_points
 from dab_mm.ops.gather import gather
 from dab_mm.ops.linear import linear
 from dab_mm.ops.memory import float_zeros
 from dab_mm.ops.transfer import upload
-
-STRIPES = 2  # from a box's top to its bottom
-ROWS_A_STRIPE = 4
-COLUMNS = (0.2, 0.4, 0.6, 0.8)  # shares of a box's width; its edges show mostly background
 
 
 def window(cells: Tensor, steps: range = range(-1, 2)) -> Tensor:
@@ -45,16 +43,11 @@ def sample_map(features: Tensor, points: Tensor) -> Tensor:
     return samples[..., 0].transpose(1, 2)
 
 
-def pool_stripes(features: Tensor, corners: Tensor) -> Tensor:
-    """The mean of `features` [1, D, H, W] in each stripe of each box, [N, STRIPES * D].
-
-    `corners` [N, 4] are from 0 to 1 between the map's outer edges.
-    """
-    num_rows = STRIPES * ROWS_A_STRIPE
-    grid = [(x, (row + 0.5) / num_rows) for row in range(num_rows) for x in COLUMNS]
-    points = torch.lerp(corners[:, None, :2], corners[:, None, 2:], upload(grid, corners))
+def embed_boxes(features: Tensor, corners: Tensor, pattern: np.ndarray) -> Tensor:
+    """`dab_mm.inference.appearance.embed_boxes` of `features` [1, D, H, W], on their device."""
+    points = sample_points(corners, upload(pattern, corners))
     samples = sample_map(features, points.reshape(1, -1, 2))[0]
-    return samples.unflatten(0, (len(corners), STRIPES, len(grid) // STRIPES)).mean(2).flatten(1)
+    return samples.unflatten(0, points.shape[:3]).mean(2).flatten(1).float()
 
 
 class LazyMap:

@@ -2,8 +2,9 @@
 
 import logging
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from mmdet.models.mot import BaseMOTModel
 from mmdet.structures import DetDataSample, TrackDataSample
@@ -11,34 +12,18 @@ from mmengine.logging import print_log
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from dab_mm.association.clips import FrameCounter
 from dab_mm.errors import InputError, not_finite
+from dab_mm.inference.centres import STRIDE, TEST_CFG, Peaks, clipped, find_peaks, frame_heatmap
+from dab_mm.inference.placement import FramePlacement
 from dab_mm.layers.network import BaseNetwork
 from dab_mm.layers.tokens import content_box, padding_mask
 from dab_mm.ops.transfer import download
 from dab_mm.registry import PartConfig, build_part
-from dab_mm.tracking.clips import FrameCounter
-from dab_mm.tracking.head import NO_PEAK
-from dab_mm.tracking.targets import STRIDE, DetectionTargets, Size, detection_targets
+from dab_mm.tracking.targets import DetectionTargets, Size, detection_targets
+from dab_mm.tracking.tracker import instances_of
 
 CURRENT, PREVIOUS = 0, 1  # the order of the frames in a pair
-
-
-class Placement(NamedTuple):
-    """Where a frame lies in the model's input. It moves points [N, 2] and corners [N, 4]."""
-
-    scale: Tensor  # [2]
-    origin: Tensor  # [2]
-
-    @staticmethod
-    def of(frame: DetDataSample) -> "Placement":
-        scale = torch.tensor(frame.scale_factor, dtype=torch.float32)
-        return Placement(scale, torch.tensor(content_box(frame)[:2], dtype=torch.float32))
-
-    def to_input(self, points: Tensor) -> Tensor:
-        return (points.reshape(-1, 2) * self.scale + self.origin).view_as(points)
-
-    def to_frame(self, points: Tensor) -> Tensor:
-        return ((points.reshape(-1, 2) - self.origin) / self.scale).view_as(points)
 
 
 class BaseTransCenter(BaseNetwork, BaseMOTModel):
@@ -62,7 +47,7 @@ class BaseTransCenter(BaseNetwork, BaseMOTModel):
         super().__init__(**network)
         self.tracker = build_part(tracker, type="TransCenterTracker")
         self.train_cfg = {"max_objects": 300, "noise": {}, **(train_cfg or {})}
-        self.test_cfg = {"max_per_img": 300, "score_thr": 0.1, **(test_cfg or {})}
+        self.test_cfg = {**TEST_CFG, **(test_cfg or {})}
         self._has_warned = False
         self._frame_counter = FrameCounter()
         self._previous: Any = None
@@ -100,13 +85,13 @@ class BaseTransCenter(BaseNetwork, BaseMOTModel):
     def predict(self, inputs: Tensor, data_samples: list[TrackDataSample]) -> list[TrackDataSample]:
         """Track through the next T frames of a video, `inputs` [B, T, 3, H, W].
 
-        Sets each frame's `pred_instances` and `pred_track_instances`, in its original pixels and on
-        the host, and the `heatmap` of its unpadded part.
+        Sets each frame's `pred_instances` and `pred_track_instances`, in its original pixels, and
+        the `heatmap` of its unpadded part. All are on the host.
         """
         for images, video in zip(inputs, data_samples, strict=True):
             for image, frame in zip(images, video.video_data_samples, strict=True):
-                if self._frame_counter.advance(frame) == 0:  # it starts a clip
-                    self._previous = None
+                if not self._frame_counter.advance(frame.get("frame_id"), frame.get("video_id")):
+                    self._previous = None  # it starts a clip
                 with self.autocast(image):
                     self._previous = self._track_frame(image[None], frame, self._previous)
         return data_samples
@@ -115,28 +100,33 @@ class BaseTransCenter(BaseNetwork, BaseMOTModel):
     def _track_frame(self, image: Tensor, frame: DetDataSample, previous: Any) -> Any:
         """Detect and track in `image` [1, 3, H, W]. Returns the next frame's `previous`."""
 
-    def _find_objects(self, features: Tensor) -> tuple[Tensor, InstanceData, Tensor]:
-        """From `features` [1, D, h, w] to logits [C, h, w], detections, and their cells [N, 2]."""
-        logits = self.bbox_head.heatmap(features)[0]
-        limits = self.test_cfg["max_per_img"], self.test_cfg["score_thr"]
-        return logits, *self.bbox_head.predict(logits, features, *limits)
+    def _find_peaks(self, frame: DetDataSample, logits: np.ndarray) -> Peaks:
+        """Those of `logits` [C, h, w], which also become the frame's `heatmap`."""
+        frame.heatmap = torch.from_numpy(frame_heatmap(logits, placement_of(frame)))
+        return find_peaks(logits, self.test_cfg["max_per_img"], self.test_cfg["score_thr"])
 
-    def _set_detections(self, frame: DetDataSample, logits: Tensor, found: InstanceData) -> None:
-        """Set the frame's `heatmap` and `pred_instances`, after one wait for the device."""
-        fields = dict(found.items())
-        is_finite, *columns = download(logits.isfinite().all(), *fields.values())
-        detections = InstanceData(**dict(zip(fields, columns, strict=True)))
-        if not (is_finite and detections.bboxes.isfinite().all()):
-            raise not_finite([frame])
+    def _track(
+        self, frame: DetDataSample, peaks: Peaks, corners: np.ndarray, **cues: np.ndarray
+    ) -> InstanceData:
+        """Set the frame's detections, at `corners` [N, 4] in its pixels, and then its tracks."""
+        if self.test_cfg["clip_boxes"]:
+            corners = clipped(corners, frame.ori_shape)
+        found = instances_of(bboxes=corners, scores=peaks.scores, labels=peaks.labels, **cues)
+        frame.pred_instances = found
+        frame.pred_track_instances = self.tracker.track(data_sample=frame)
+        return frame.pred_track_instances
 
-        detections = detections[detections.scores != NO_PEAK]
-        detections.bboxes = Placement.of(frame).to_frame(detections.bboxes)
-        if self.test_cfg.get("clip_boxes"):
-            limits = torch.tensor([*frame.ori_shape[1::-1]] * 2)
-            detections.bboxes = detections.bboxes.clamp(min=0).minimum(limits)
-        frame.pred_instances = detections
-        left, top, right, bottom = (edge // STRIDE for edge in content_box(frame))
-        frame.heatmap = logits[:, top : bottom + 1, left : right + 1].amax(0).sigmoid()
+
+def placement_of(frame: DetDataSample) -> FramePlacement:
+    return FramePlacement(frame.scale_factor, content_box(frame))
+
+
+def finite_arrays(frame: DetDataSample, *outputs: Tensor) -> list[np.ndarray]:
+    """The network's `outputs` for a frame, after one wait for its device."""
+    arrays = [output.numpy() for output in download(*outputs)]
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise not_finite([frame])
+    return arrays
 
 
 def pair_paddings(pairs: Tensor, samples: list[TrackDataSample] | None) -> list[Tensor | None]:
@@ -146,8 +136,3 @@ def pair_paddings(pairs: Tensor, samples: list[TrackDataSample] | None) -> list[
         frames = [pair[time] for pair in samples or ()]
         paddings.append(padding_mask(pairs[:, time], frames))
     return paddings
-
-
-def centres_of(corners: Tensor) -> Tensor:
-    """From [N, 4] to [N, 2]."""
-    return (corners[:, :2] + corners[:, 2:]) / 2

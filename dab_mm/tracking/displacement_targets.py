@@ -11,8 +11,8 @@ from mmdet.structures import DetDataSample
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from dab_mm.tracking.gaussians import draw_gaussians
-from dab_mm.tracking.targets import STRIDE, Size, clipped_boxes, in_pixels, visible_instances
+from dab_mm.inference.centres import STRIDE, draw_previous_centres, in_pixels
+from dab_mm.tracking.targets import Size, clipped_boxes, visible_instances
 
 
 class BackwardTargets(NamedTuple):
@@ -115,28 +115,15 @@ def _jittered_twice(centres: Tensor, box_sizes: Tensor, jitter: float) -> Tensor
     return centres + jitter * box_sizes * torch.randn_like(box_sizes.expand(2, -1, -1))
 
 
-def heatmap_of(corners: Tensor, size: Size) -> Tensor:
-    """The previous heatmap [1, h, w] in inference, of the tracks' `corners` [N, 4]."""
-    centres, box_sizes = clipped_boxes(corners, in_pixels(size))
-    is_visible = (box_sizes > 0).all(1)
-    return _previous_heatmap(centres[is_visible], box_sizes[is_visible], size)
-
-
 def _noisy_heatmap(corners: Tensor, size: Size, noise: Noise) -> tuple[Tensor, Tensor]:
     """The previous heatmap in training, and the centres [N, 2] that displacements point to."""
     centres, box_sizes = clipped_boxes(corners, in_pixels(size))
     jittered, false_positives = _jittered_twice(centres, box_sizes, noise.jitter)
     is_shown = torch.rand_like(centres[:, 0]) >= noise.omitted
     is_doubled = is_shown & (torch.rand_like(centres[:, 0]) < noise.doubled)
-    heatmap = _previous_heatmap(
-        torch.cat([jittered[is_shown], false_positives[is_doubled]]),
-        torch.cat([box_sizes[is_shown], box_sizes[is_doubled]]),
+    heatmap = draw_previous_centres(
+        torch.cat([jittered[is_shown], false_positives[is_doubled]]).numpy(),
+        torch.cat([box_sizes[is_shown], box_sizes[is_doubled]]).numpy(),
         size,
     )
-    return heatmap, torch.where(is_shown[:, None], centres, jittered) / STRIDE
-
-
-def _previous_heatmap(centres: Tensor, box_sizes: Tensor, size: Size) -> Tensor:
-    """It has one channel for all classes, and is drawn in pixels and sampled at every cell."""
-    labels = centres.new_zeros(len(centres), dtype=torch.long)
-    return draw_gaussians(centres.floor().long(), box_sizes, labels, (1, *size), STRIDE)
+    return torch.from_numpy(heatmap), torch.where(is_shown[:, None], centres, jittered) / STRIDE

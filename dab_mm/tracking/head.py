@@ -5,24 +5,22 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from mmdet.models.losses.gaussian_focal_loss import gaussian_focal_loss
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps
 from mmdet.utils import reduce_mean
 from mmengine.dist import get_world_size
-from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from dab_mm.errors import InputError
+from dab_mm.inference.centres import box_centres, box_ends
 from dab_mm.layers.cells import convolve_patches, patches
 from dab_mm.layers.feedforward import build_activation
 from dab_mm.ops.convolution import hidden_conv
 from dab_mm.ops.transfer import upload, without_blocking_uploads
 from dab_mm.registry import MODELS, PartConfig
-from dab_mm.tracking.targets import STRIDE, DetectionTargets, ObjectTargets
+from dab_mm.tracking.targets import DetectionTargets, ObjectTargets
 
 HEATMAP_BIAS = -4.6  # a probability of 0.01
-NO_PEAK = -1.0
 SCORE_EPS = 1e-4  # keeps the focal loss's logarithms finite
 LOSS_WEIGHTS = dict(
     heatmap=1.0, subcell_offset=1.0, box_offset=0.1, size=0.1, displacement=1.0, box=0.5, giou=0.4
@@ -174,18 +172,10 @@ class CentreHead(nn.Module):
         weight = self.loss_weights["displacement"] / (2 * _mean_count(is_supervised.sum()))
         return {"loss_displacement": errors.sum() * weight}
 
-    def predict(
-        self, logits: Tensor, features: Tensor, max_per_img: int, score_thr: float
-    ) -> tuple[InstanceData, Tensor]:
-        """One image's detections, in the input's pixels, and the cells [N, 2] of their peaks.
-
-        `logits` [C, h, w] are the heatmap of `features` [1, D, h, w]. Rows with the score `NO_PEAK`
-        are padding.
-        """
-        scores, labels, cells = _peaks(logits, max_per_img, score_thr)
-        boxes = _boxes(cells, self._regress(patches(features, 0, cells)))
-        corners = bbox_cxcywh_to_xyxy(boxes) * STRIDE
-        return InstanceData(bboxes=corners, scores=scores, labels=labels), cells
+    def corners_at(self, features: Tensor, cells: Tensor) -> Tensor:
+        """The boxes [N, 4] at `cells` [N, 2] of `features` [1, D, h, w], in the input's pixels."""
+        regression = self._regress(patches(features, 0, cells))
+        return torch.cat(box_ends(cells, regression._asdict()), 1)
 
 
 @MODELS.register_module()
@@ -209,31 +199,9 @@ def _mean_count(count: Tensor) -> Tensor:
     return reduce_mean(count.float()).clamp(min=1 / get_world_size())
 
 
-def _peaks(logits: Tensor, limit: int, score_thr: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The scores [N], labels [N] and cells [N, 2] of the best peaks of `logits` [C, h, w].
-
-    To count them, a GPU would have to wait. So there N is `limit`, filled up with `NO_PEAK`.
-    """
-    _, height, width = logits.shape
-    scores = logits.sigmoid()
-    is_peak = (logits == F.max_pool2d(logits, 3, 1, 1)) & (scores >= score_thr)
-    scores = scores.masked_fill(~is_peak, NO_PEAK).flatten()
-    if logits.is_cpu:
-        candidates = is_peak.flatten().nonzero()[:, 0]
-    else:
-        candidates = torch.arange(len(scores), device=scores.device)
-    best = candidates[scores[candidates].sort(descending=True, stable=True).indices[:limit]]
-    cells = torch.stack([best % width, best // width % height], 1)
-    return scores[best], best // (height * width), cells
-
-
 def _boxes(cells: Tensor, values: Regression | ObjectTargets) -> Tensor:
     """The boxes [N, 4] that `values` describe at `cells` [N, 2], as (cx, cy, w, h) in cells."""
-    if values.subcell_offset is None or values.box_offset is None:
-        centres = cells + 0.5
-    else:
-        centres = cells + values.subcell_offset + values.box_offset
-    return torch.cat([centres, values.size], 1)
+    return torch.cat([box_centres(cells, values._asdict()), values.size], 1)
 
 
 def _box_l1_loss(pred_boxes: Tensor, gt_boxes: Tensor, map_size: Sequence[int]) -> Tensor:

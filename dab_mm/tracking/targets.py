@@ -11,11 +11,11 @@ from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from dab_mm.inference import centres as on_arrays
+from dab_mm.inference.centres import STRIDE, centres_of, in_pixels
+from dab_mm.inference.gaussians import draw_gaussians
 from dab_mm.layers.cells import window
 from dab_mm.ops.transfer import upload
-from dab_mm.tracking.gaussians import draw_gaussians
-
-STRIDE = 4
 
 Size = tuple[int, int]  # of the heatmap: height, width
 
@@ -55,7 +55,8 @@ def detection_targets(
         corners = gt.bboxes / STRIDE
         centres, clipped_sizes = clipped_boxes(corners, size)
         cells = centres.long()
-        heatmap = draw_gaussians(cells, clipped_sizes, gt.labels, (num_classes, *size))
+        gaussians = centres.numpy(), clipped_sizes.numpy(), gt.labels.numpy()
+        heatmap = torch.from_numpy(draw_gaussians(*gaussians, (num_classes, *size)))
         heatmaps.append(heatmap)
         valid_masks.append((heatmap == 1) | ~_ignored_cells(frame, heatmap))
         objects.append(
@@ -63,7 +64,7 @@ def detection_targets(
                 image_indices=torch.full_like(gt.labels, image),
                 cells=cells,
                 subcell_offset=centres - cells,
-                box_offset=(corners[:, :2] + corners[:, 2:]) / 2 - centres,
+                box_offset=centres_of(corners) - centres,
                 size=corners[:, 2:] - corners[:, :2],
             )
         )
@@ -82,15 +83,10 @@ def on_device_of(like: Tensor, targets: Any) -> Any:
     return targets._make(on_device_of(like, field) for field in targets)
 
 
-def in_pixels(size: Size) -> Size:
-    return size[0] * STRIDE, size[1] * STRIDE
-
-
 def clipped_boxes(corners: Tensor, size: Size) -> tuple[Tensor, Tensor]:
     """The centres and sizes [N, 2] of `corners` [N, 4] clipped to `size`, all in one unit."""
-    limits = corners.new_tensor(size[::-1])
-    points = corners.unflatten(1, (2, 2)).clamp(min=0).minimum(limits)
-    return points.mean(1), points[:, 1] - points[:, 0]
+    centres, box_sizes = on_arrays.clipped_boxes(corners.numpy(), size)
+    return torch.from_numpy(centres), torch.from_numpy(box_sizes)
 
 
 def visible_instances(frame: DetDataSample, size: Size) -> InstanceData:

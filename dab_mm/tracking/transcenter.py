@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from mmdet.structures import DetDataSample, TrackDataSample
-from mmengine.structures import InstanceData
 from torch import Tensor
 
+from dab_mm.inference.centres import NO_BOXES, heatmap_of, shifts_to
 from dab_mm.layers import PyramidTokens
 from dab_mm.layers.cells import LazyMap, patches
 from dab_mm.layers.network import Network, init_transformer_weights
@@ -18,19 +19,19 @@ from dab_mm.tracking.base import (
     CURRENT,
     PREVIOUS,
     BaseTransCenter,
-    Placement,
-    centres_of,
+    finite_arrays,
     pair_paddings,
+    placement_of,
 )
-from dab_mm.tracking.displacement_targets import Noise, backward_targets, heatmap_of
-from dab_mm.tracking.targets import STRIDE, on_device_of
+from dab_mm.tracking.displacement_targets import Noise, backward_targets
+from dab_mm.tracking.targets import on_device_of
 
 
 class _PreviousFrame(NamedTuple):
     """What prediction keeps of a frame for the next one."""
 
     memory: PyramidTokens
-    track_corners: Tensor  # [N, 4], in the original frame's pixels
+    track_corners: np.ndarray  # [N, 4], in the original frame's pixels
 
 
 @MODELS.register_module()
@@ -170,19 +171,29 @@ class TransCenter(BaseTransCenter, Network):
     def _track_frame(
         self, image: Tensor, frame: DetDataSample, previous: _PreviousFrame | None
     ) -> _PreviousFrame:
-        placement = Placement.of(frame)
+        placement = placement_of(frame)
         memory = self.encode(image, padding_mask(image, [frame]))
-        previous = previous or _PreviousFrame(memory, torch.zeros(0, 4))  # paired with itself
+        previous = previous or _PreviousFrame(memory, NO_BOXES)  # paired with itself
+        detection_map, tracking_map = self._maps(memory, previous.memory)
+        logits = self.bbox_head.heatmap(detection_map)[0]
         previous_corners = placement.to_input(previous.track_corners)
-        self._set_detections(frame, *self._detect(memory, previous.memory, previous_corners))
-        frame.pred_instances.displacements /= placement.scale
-        frame.pred_track_instances = self.tracker.track(data_sample=frame)
-        return _PreviousFrame(memory, frame.pred_track_instances.bboxes.clone())
+        previous_heatmap = upload(heatmap_of(previous_corners, logits.shape[1:]), logits)
 
-    def _detect(
-        self, memory: PyramidTokens, previous_memory: PyramidTokens, previous_corners: Tensor
-    ) -> tuple[Tensor, InstanceData]:
-        """One frame's heatmap logits [C, h, w], and the detections at their peaks."""
+        peaks = self._find_peaks(frame, *finite_arrays(frame, logits))
+        cells = upload(peaks.cells, logits, torch.long)
+        outputs = self._read_cells(cells, detection_map, tracking_map, previous_heatmap[None])
+        corners, previous_cells, embeddings = finite_arrays(frame, *outputs)
+        corners = placement.to_frame(corners)
+        displacements = shifts_to(previous_cells, corners, placement)
+        tracks = self._track(
+            frame, peaks, corners, embeddings=embeddings, displacements=displacements
+        )
+        return _PreviousFrame(memory, tracks.bboxes.numpy().copy())
+
+    def _maps(
+        self, memory: PyramidTokens, previous_memory: PyramidTokens
+    ) -> tuple[Tensor, Tensor | LazyMap]:
+        """One frame's detection map and tracking map."""
         detection_queries, tracking_queries = self.queries(memory)
         decode_detection, decode_tracking = self.decoder(memory, previous_memory)
         reference_points = memory.centres()
@@ -192,21 +203,25 @@ class TransCenter(BaseTransCenter, Network):
         def tracking_tokens(indices: Tensor | slice) -> Tensor:
             return decode_tracking(tracking_queries[:, indices], reference_points[:, indices])[-1]
 
-        tracking_map = self._tracking_map(tracking_tokens, memory)
-        size = detection_map.shape[2], detection_map.shape[3]
-        previous_heatmap = upload(heatmap_of(previous_corners, size)[None], memory.content)
-        logits, detections, cells = self._find_objects(detection_map)
+        return detection_map, self._tracking_map(tracking_tokens, memory)
 
+    def _read_cells(
+        self,
+        cells: Tensor,
+        detection_map: Tensor,
+        tracking_map: Tensor | LazyMap,
+        previous_heatmap: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The corners, previous centres and embeddings of the objects at `cells` [N, 2]."""
         detection = patches(detection_map, 0, cells)
         if isinstance(tracking_map, Tensor):
             tracking = patches(tracking_map, 0, cells)
         else:
             tracking = tracking_map.patches(cells) if len(cells) else torch.empty_like(detection)
         previous_heat = patches(previous_heatmap, 0, cells)
-        previous_centres = cells + self.bbox_head.displace(detection, tracking, previous_heat)
-        detections.embeddings = detection[:, 4].float()  # the middle of the 3x3 patch
-        detections.displacements = previous_centres * STRIDE - centres_of(detections.bboxes)
-        return logits, detections
+        previous_cells = cells + self.bbox_head.displace(detection, tracking, previous_heat)
+        embeddings = detection[:, 4].float()  # the middle of the 3x3 patch
+        return self.bbox_head.corners_at(detection_map, cells), previous_cells, embeddings
 
     def _tracking_map(
         self, tokens_at: Callable[[Tensor | slice], Tensor], memory: PyramidTokens

@@ -3,14 +3,23 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from mmdet.models.necks import ChannelMapper
 from mmdet.structures import DetDataSample, TrackDataSample
-from mmengine.structures import InstanceData
 from torch import Tensor
 
-from dab_mm.errors import InputError, not_finite
-from dab_mm.layers.cells import pool_stripes, sample_map
+from dab_mm.errors import InputError
+from dab_mm.inference.appearance import CENTRE, STRIPES
+from dab_mm.inference.centres import (
+    NO_BOXES,
+    STRIDE,
+    centres_of,
+    query_cells,
+    query_points,
+    shifts_to,
+)
+from dab_mm.layers.cells import embed_boxes, sample_map
 from dab_mm.layers.network import init_transformer_weights
 from dab_mm.layers.tokens import MaskedTokens, padding_mask
 from dab_mm.ops.gather import widths_and_heights
@@ -20,11 +29,12 @@ from dab_mm.tracking.base import (
     CURRENT,
     PREVIOUS,
     BaseTransCenter,
-    Placement,
-    centres_of,
+    finite_arrays,
+    placement_of,
 )
 from dab_mm.tracking.displacement_targets import QueryNoise, forward_targets
-from dab_mm.tracking.targets import STRIDE, Size, on_device_of
+from dab_mm.tracking.targets import Size, on_device_of
+from dab_mm.tracking.tracker import instances_of
 
 
 class Queries(NamedTuple):
@@ -37,17 +47,16 @@ class Queries(NamedTuple):
     @staticmethod
     def at(centres: Tensor, level: Tensor, size: Size) -> "Queries":
         """From the finest `level` [B, D, h, w], and `centres` on a map of `size`."""
-        sides = widths_and_heights([size], centres)
-        points = centres.clamp(min=0).minimum(sides - 1) / sides
+        points = query_points(centres, widths_and_heights([size], centres))
         return Queries(centres, points, sample_map(level, points))
 
 
 class _PreviousTracks(NamedTuple):
     """What prediction keeps of a frame for the next one."""
 
-    ids: Tensor  # [N]
-    centres: Tensor  # [N, 2], in the original frame's pixels
-    queries: Queries
+    ids: np.ndarray  # [N]
+    corners: np.ndarray  # [N, 4], in the original frame's pixels
+    queries: Queries | None
 
 
 @MODELS.register_module()
@@ -187,50 +196,51 @@ class TransCenterV2(BaseTransCenter):
     def _track_frame(
         self, image: Tensor, frame: DetDataSample, previous: _PreviousTracks | None
     ) -> _PreviousTracks:
+        placement = placement_of(frame)
+        previous = previous or _PreviousTracks(np.zeros(0, np.int64), NO_BOXES, None)
         backbone_maps = self.backbone(image)
         levels = self.apply_neck(backbone_maps)
         features = self.fusion(levels)
         size = self._map_size(image, features)
-        logits, detections, _ = self._find_objects(features)
-        detections.embeddings = self._embed(detections.bboxes, backbone_maps[0], features, size)
-        frame.track_displacements = self._follow(previous, image, frame, levels, size)
-        self._set_detections(frame, logits, detections)
-        tracks = frame.pred_track_instances = self.tracker.track(data_sample=frame)
+        moved = self._follow(previous.queries, image, frame, levels, size)
+        logits, moved_cells = finite_arrays(frame, self.bbox_head.heatmap(features)[0], moved)
+        frame.track_displacements = instances_of(
+            instances_id=previous.ids,
+            previous_centres=centres_of(previous.corners),
+            displacements=shifts_to(moved_cells, previous.corners, placement),
+        )
 
-        centres = centres_of(tracks.bboxes)
-        last_pixel = torch.tensor([image.shape[3], image.shape[2]]) - 1
-        cells = Placement.of(frame).to_input(centres).clamp(min=0).minimum(last_pixel) / STRIDE
-        queries = Queries.at(upload(cells[None], logits), levels[0], size)
-        return _PreviousTracks(tracks.instances_id.clone(), centres, queries)
+        peaks = self._find_peaks(frame, logits)
+        boxes = self.bbox_head.corners_at(features, upload(peaks.cells, image, torch.long))
+        embedded = self._embed(boxes, backbone_maps[0], features, size)
+        corners, embeddings = finite_arrays(frame, boxes, embedded)
+        tracks = self._track(frame, peaks, placement.to_frame(corners), embeddings=embeddings)
+
+        ids, corners = tracks.instances_id.numpy().copy(), tracks.bboxes.numpy().copy()
+        cells = query_cells(placement.to_input(corners), (image.shape[2], image.shape[3]))
+        queries = Queries.at(upload(cells[None], moved), levels[0], size) if len(ids) else None
+        return _PreviousTracks(ids, corners, queries)
 
     def _embed(self, corners: Tensor, backbone_map: Tensor, features: Tensor, size: Size) -> Tensor:
         """The appearance [N, D] of the boxes at `corners` [N, 4], in the input's pixels."""
-        if self.test_cfg.get("embeddings_from_backbone"):
-            shares = _shares(corners.unflatten(1, (2, 2)) / STRIDE, size)
-            return pool_stripes(backbone_map, shares.flatten(1)).float()
-        centres = _shares(centres_of(corners) / STRIDE, size)
-        return sample_map(features, centres[None])[0].float()
+        shares = corners / (STRIDE * widths_and_heights([size], corners)).repeat(1, 2)
+        if self.test_cfg["embeddings_from_backbone"]:
+            return embed_boxes(backbone_map, shares, STRIPES)
+        return embed_boxes(features, shares, CENTRE)
 
     def _follow(
         self,
-        previous: _PreviousTracks | None,
+        queries: Queries | None,
         image: Tensor,
         frame: DetDataSample,
         levels: Sequence[Tensor],
         size: Size,
-    ) -> InstanceData:
-        """A row for each of the previous frame's tracks, on the host and in the frame's pixels."""
-        if previous and len(previous.ids):
-            ids, centres, queries = previous
-            displacement = self._displace(queries, size, levels, padding_mask(image, [frame]))
-            moved_cells = (queries.centres + displacement)[0].cpu()
-            displacements = Placement.of(frame).to_frame(STRIDE * moved_cells) - centres
-        else:
-            ids = torch.zeros(0, dtype=torch.long)
-            centres = displacements = torch.zeros(0, 2)
-        if not displacements.isfinite().all():
-            raise not_finite([frame])
-        return InstanceData(instances_id=ids, previous_centres=centres, displacements=displacements)
+    ) -> Tensor:
+        """Where the previous frame's tracks are now, [N, 2] in cells."""
+        if queries is None:
+            return image.new_zeros(0, 2)
+        displacement = self._displace(queries, size, levels, padding_mask(image, [frame]))
+        return (queries.centres + displacement)[0]
 
 
 def _shares(cells: Tensor, size: Size) -> Tensor:

@@ -1,4 +1,4 @@
-"""Pictures of how a model came to its answer."""
+"""Pictures of how a detector came to its answer."""
 
 import threading
 from collections.abc import Iterator
@@ -10,7 +10,6 @@ import cv2
 import mmcv
 import numpy as np
 import torch
-from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 from mmengine.dataset import pseudo_collate
 from torch import Tensor, nn
@@ -18,11 +17,11 @@ from torch import Tensor, nn
 from dab_mm.layers import ConditionalCrossAttention, MultiScaleDeformableAttention
 from dab_mm.layers.tokens import content_box
 from dab_mm.ops.gather import as_sizes
-from dab_mm.visualization.boxes import as_pixels, draw_box, draw_tag, line_width
+from dab_mm.visualization.boxes import as_pixels, draw_box, draw_tag
+from dab_mm.visualization.heatmaps import overlay_heatmap
 
 PANEL_SIDE = 480
-WHITE, ARROW = (255, 255, 255), (80, 255, 80)
-ARROW_MIN_SCORE = 0.3
+WHITE = (255, 255, 255)
 
 _ADDING_HOOK = threading.Lock()  # PyTorch numbers hooks with a plain counter
 
@@ -74,28 +73,12 @@ def explain_detection(
         for name, weights in _attention_terms(attention, queries, keys, padding, query).items():
             heatmap = (weights / weights.max()).view(map_size).cpu().numpy()
             heatmap = cv2.resize(heatmap, input_size)[:height, :width]
-            panels[name] = _overlay_heatmap(panel, heatmap)
+            panels[name] = overlay_heatmap(panel, heatmap)
     for title, picture in panels.items():
         draw_box(picture, box * panel.shape[0] / image.shape[0], WHITE)
         draw_tag(picture, title, 0, 0, WHITE)
     pictures = list(panels.values())
     return np.vstack([np.hstack(pictures[i : i + 2]) for i in range(0, len(pictures), 2)])
-
-
-def explain_frame(image: np.ndarray, frame: DetDataSample) -> np.ndarray:
-    """TransCenter's heatmap, and an arrow to each centre from where it was the frame before."""
-    picture = _overlay_heatmap(image, frame.heatmap.cpu().numpy())
-    if "track_displacements" in frame:  # version 2 follows each track forwards
-        moved = frame.track_displacements.numpy()
-        previous_centres = moved.previous_centres
-        centres = previous_centres + moved.displacements
-    else:
-        peaks = frame.pred_instances[frame.pred_instances.scores >= ARROW_MIN_SCORE].numpy()
-        centres = (peaks.bboxes[:, :2] + peaks.bboxes[:, 2:]) / 2
-        previous_centres = centres + peaks.displacements
-    for start, end in zip(as_pixels(previous_centres), as_pixels(centres), strict=True):
-        cv2.arrowedLine(picture, start, end, ARROW, line_width(picture) + 1, cv2.LINE_AA, 0, 0.3)
-    return picture
 
 
 @contextmanager
@@ -162,9 +145,3 @@ def _draw_points(panel: np.ndarray, points: Tensor, weights: Tensor) -> np.ndarr
     for centre, radius in zip(centres, radii.tolist(), strict=True):
         cv2.circle(picture, centre, round(radius), (0, 200, 255), cv2.FILLED, cv2.LINE_AA)
     return picture
-
-
-def _overlay_heatmap(image: np.ndarray, heatmap: np.ndarray) -> np.ndarray:
-    """`image` under a map of values from 0 to 1."""
-    levels = cv2.resize((255 * heatmap).astype(np.uint8), image.shape[1::-1])
-    return cv2.addWeighted(image, 0.4, cv2.applyColorMap(levels, cv2.COLORMAP_INFERNO), 0.8, 0)

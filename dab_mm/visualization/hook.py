@@ -11,14 +11,16 @@ from mmdet.structures import DetDataSample, TrackDataSample
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from dab_mm.association.clips import FrameCounter
 from dab_mm.data.images import picture_name, read_image, write_image
 from dab_mm.detection.detector import TransformerDetector
 from dab_mm.outputs import Outputs
 from dab_mm.registry import HOOKS
-from dab_mm.tracking.clips import FrameCounter
+from dab_mm.tracking.tracker import frame_of
 from dab_mm.visualization import EXPLANATIONS
 from dab_mm.visualization.boxes import colour_of, draw_box, draw_detections
-from dab_mm.visualization.explanations import explain_detection, explain_frame
+from dab_mm.visualization.explanations import explain_detection
+from dab_mm.visualization.heatmaps import explain_frame
 from dab_mm.visualization.lettering import class_caption
 from dab_mm.visualization.tracks import TrackPainter
 
@@ -117,7 +119,7 @@ class TrackVisualizationHook(Hook):
         if not self.draw:
             return
         for frame in (frame for video in outputs for frame in video.video_data_samples):
-            if not self._frame_counter.advance(frame):
+            if not self._frame_counter.advance(frame.get("frame_id"), frame.video_id):
                 self._painter = TrackPainter(runner.test_dataloader.dataset.metainfo["classes"])
                 folder = Path(runner.log_dir, self.test_out_dir or "", str(frame.video_id))
                 self._outputs = Outputs(folder, Path(frame.img_path).parent)
@@ -129,7 +131,8 @@ class TrackVisualizationHook(Hook):
                 name = picture_name(Path(frame.img_path).name)
                 _write(self._outputs, name, picture)
                 if "heatmap" in frame:
-                    _write(self._outputs, f"{EXPLANATIONS}/{name}", explain_frame(image, frame))
+                    explained = explain_frame(image, frame_of(frame))
+                    _write(self._outputs, f"{EXPLANATIONS}/{name}", explained)
 
 
 def _image_of(sample: DetDataSample) -> np.ndarray:

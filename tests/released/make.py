@@ -72,8 +72,8 @@ def findings(checkpoint, config=None):
         found = dab_mm.Detector(checkpoint, config)(frames)
     else:  # so brief a training makes no tracks, so these are the peaks
         tracked = map(dab_mm.Tracker(checkpoint, config).update, frames)
-        found = [tracks.sample.pred_instances.numpy() for tracks in tracked]
-    boxes = (each.boxes if hasattr(each, "boxes") else each.bboxes for each in found)
+        found = [tracks.frame for tracks in tracked]
+    boxes = (each.boxes if hasattr(each, "boxes") else each.corners for each in found)
     return [[box.tolist(), each.scores.tolist()] for box, each in zip(boxes, found, strict=True)]
 
 

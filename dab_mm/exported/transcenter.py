@@ -1,0 +1,152 @@
+"""An exported TransCenter, from the frames of a clip to their tracks."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from dab_mm.association.clips import FrameCounter
+from dab_mm.association.frames import Frame, TrackedBoxes
+from dab_mm.association.online import OnlineTracker
+from dab_mm.errors import InputError
+from dab_mm.exported.description import Tracking
+from dab_mm.exported.reading import Export
+from dab_mm.exported.runtimes import Arrays, NetworkLoader, require_finite
+from dab_mm.inference import centres
+from dab_mm.inference.appearance import CENTRE, STRIPES, as_shares, embed_boxes, sample_map
+from dab_mm.inference.placement import FramePlacement, letterbox
+from dab_mm.inference.resizing import Size
+
+_REGRESSION = ("size", "subcell_offset", "box_offset")
+
+
+class _Previous(NamedTuple):
+    """What is kept of a frame for the next one."""
+
+    images: np.ndarray  # [1, 3, H, W]
+    ids: np.ndarray  # [N]
+    corners: np.ndarray  # [N, 4], in the frame's pixels
+    level: np.ndarray | None  # [D, h, w]: version 2's finest, if the file names it
+
+
+class ExportedTransCenter:
+    """A `Predictor` of any version. It is the models' `predict`, on the file's dense maps."""
+
+    is_tracker = True
+    is_on_cpu = True
+    model = None
+
+    def __init__(self, export: Export, load: NetworkLoader, short_side: int | None) -> None:
+        description = export.description
+        self.classes, self.score_thr = tuple(description.classes), description.score_thr
+        self._tracking = tracking = description.tracking or Tracking()
+        self.tracker = OnlineTracker(tracking.tracker)
+        self._appearance = description.appearance
+        self._is_v1 = "previous_heatmap" in export.input_names
+
+        resizing = description.preprocessing.resizing
+        if resizing.type != "Letterbox":
+            raise InputError(f"{export.path}: has no Letterbox. Use the model's checkpoint")
+        self.trained_size = resizing.scale
+        self._preprocessing = export.preprocessing_at(short_side)
+
+        self._queries = queries = tracking.track_queries
+        inner_tensors = filter(None, [self._appearance, queries and queries.level])
+        given = {queries.features: (None, None, queries.depth)} if queries else {}
+        self._network = load(extra_inputs=given, extra_outputs=list(inner_tensors))
+        self._frame_counter = FrameCounter()
+
+    def resized_size(self, size: Size) -> Size:
+        return self._preprocessing.resizing.size_for(size)
+
+    def track(
+        self, image: np.ndarray, frame_id: int, frame_rate: float
+    ) -> tuple[TrackedBoxes, Frame]:
+        images, padding, placement = self._prepare(image)
+        if not self._frame_counter.advance(frame_id):  # a clip's first frame is paired with itself
+            self._previous = _Previous(images, np.zeros(0, int), centres.NO_BOXES, None)
+        previous = self._previous
+        told = self._tracks_as_inputs(placement.to_input(previous.corners), padding.shape[1:])
+        inputs = dict(images=images, previous_images=previous.images, padding=padding, **told)
+        outputs = {name: batch[0] for name, batch in self._network(inputs).items()}
+
+        frame = self._detect(outputs, placement, image, padding.shape[1:])
+        if not self._is_v1:
+            moved = (told["previous_centres"][0] + outputs["displacement"])[: len(previous.ids)]
+            require_finite(moved)
+            shifts = centres.shifts_to(moved, previous.corners, placement)
+            frame = replace(
+                frame,
+                track_displacements=dict(zip(previous.ids.tolist(), shifts, strict=True)),
+                previous_centres=centres.centres_of(previous.corners),
+            )
+        frame = replace(frame, frame_rate=frame_rate)
+        tracks = self.tracker.update(frame, frame_id)
+        level = outputs[self._queries.level] if self._queries else None
+        self._previous = _Previous(images, tracks.ids.copy(), tracks.boxes.copy(), level)
+        return tracks, frame
+
+    def _prepare(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray, FramePlacement]:
+        """The inputs `images` and `padding`, and where the frame is in them."""
+        boxed, placement = letterbox(image, self._preprocessing.resizing)
+        images, padding = self._preprocessing.padded([self._preprocessing.normalised(boxed)])
+        left, top, right, bottom = placement.box
+        padding[:] = True
+        padding[:, top:bottom, left:right] = False
+        return images, padding, placement
+
+    def _tracks_as_inputs(self, corners: np.ndarray, input_shape: centres.Shape) -> Arrays:
+        """What the network is told of the previous frame's tracks, at `corners` [N, 4] in it."""
+        map_shape = self._tracking.map_shape(input_shape)
+        if self._is_v1:
+            return dict(previous_heatmap=centres.heatmap_of(corners, map_shape)[None])
+        if not len(corners):  # the file needs a track, whose result is ignored
+            corners = np.zeros((1, 4), np.float32)
+        cells = centres.query_cells(corners, input_shape)
+        inputs = dict(previous_centres=cells[None])
+        if self._queries:  # given their features, the network needn't encode that frame again
+            level = self._previous.level
+            if level is None:
+                level = np.zeros((self._queries.depth, 1, 1), np.float32)
+            points = centres.query_points(cells, np.array(map_shape[::-1], np.float32))
+            inputs[self._queries.features] = sample_map(level, points).T[None].copy()
+        return inputs
+
+    def _detect(
+        self,
+        outputs: Arrays,
+        placement: FramePlacement,
+        image: np.ndarray,
+        input_shape: centres.Shape,
+    ) -> Frame:
+        """The objects at the heatmap's peaks."""
+        test_cfg, logits = self._tracking.test_cfg, outputs["heatmap_logits"]
+        require_finite(logits)
+        peaks = centres.find_peaks(logits, test_cfg["max_per_img"], test_cfg["score_thr"])
+        (x, y), cells = peaks.cells.T, peaks.cells.astype(np.float32)
+        regression = {name: outputs[name][:, y, x].T for name in _REGRESSION if name in outputs}
+        in_input = np.hstack(centres.box_ends(cells, regression))
+        require_finite(in_input)
+        corners = placement.to_frame(in_input)
+
+        embeddings = displacements = None
+        if self._is_v1:
+            previous_cells = cells + outputs["displacement"][:, y, x].T
+            displacements = centres.shifts_to(previous_cells, corners, placement)
+            if self._appearance:
+                embeddings = outputs[self._appearance][:, y, x].T
+        elif self._appearance:
+            pattern = STRIPES if test_cfg["embeddings_from_backbone"] else CENTRE
+            shares = as_shares(in_input, centres.in_pixels(logits.shape[1:]))
+            embeddings = embed_boxes(outputs[self._appearance], shares, pattern)
+        size = image.shape[0], image.shape[1]
+        return Frame(
+            corners=centres.clipped(corners, size) if test_cfg["clip_boxes"] else corners,
+            scores=peaks.scores,
+            labels=peaks.labels,
+            embeddings=embeddings,
+            displacements=displacements,
+            heatmap=centres.frame_heatmap(logits, placement),
+            image=image,
+            size=size,
+        )
