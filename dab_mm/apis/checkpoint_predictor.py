@@ -23,6 +23,7 @@ from dab_mm.errors import no_size_to_change
 from dab_mm.inference.appearance import Embed
 from dab_mm.inference.decoding import ScoredBoxes
 from dab_mm.inference.resizing import Size, scaled
+from dab_mm.ops.prepared import WeightCache, inference_with
 from dab_mm.ops.transfer import download_instances
 from dab_mm.tracking.tracker import frame_of
 
@@ -38,19 +39,26 @@ class CheckpointPredictor:
         precision: str,
         short_side: int | None,
     ) -> None:
-        self.model = load_model(checkpoint, config, device, precision)
-        self.classes: tuple[str, ...] = self.model.dataset_meta["classes"]
-        self.score_thr: float | None = self.model.best_score_thr
-        self.is_tracker = hasattr(self.model, "tracker")
-        self.is_on_cpu: bool = next(self.model.parameters()).is_cpu
-        self.trained_size = cast(Size | None, inference_size(self.model.cfg))
+        self._model = load_model(checkpoint, config, device, precision)
+        self._weights: WeightCache | None = {}
+        self.classes: tuple[str, ...] = self._model.dataset_meta["classes"]
+        self.score_thr: float | None = self._model.best_score_thr
+        self.is_tracker = hasattr(self._model, "tracker")
+        self.is_on_cpu: bool = next(self._model.parameters()).is_cpu
+        self.trained_size = cast(Size | None, inference_size(self._model.cfg))
         if short_side:
             if not self.trained_size:
                 raise no_size_to_change(checkpoint)
             self._scale_sizes(self.trained_size, short_side / min(self.trained_size))
-        pipeline = datasets_of(self.model.cfg, "test")[0].pipeline
+        pipeline = datasets_of(self._model.cfg, "test")[0].pipeline
         with DefaultScope.overwrite_default_scope("mmdet"):
             self._pipeline = Compose(with_our_loader(pipeline))
+
+    @property
+    def model(self) -> Any:
+        """Whoever has the model may change it, so its weights are no longer prepared just once."""
+        self._weights = None
+        return self._model
 
     def resized_size(self, size: Size) -> Size:
         """A pipeline may have any steps, so this tries it on a blank image."""
@@ -71,13 +79,13 @@ class CheckpointPredictor:
         return list(map(_boxes_of, self.predict_samples(batch)))
 
     def predict_with_appearance(self, image: np.ndarray) -> tuple[ScoredBoxes, Embed]:
-        with keeping_finest_map(self.model.backbone) as maps:
+        with keeping_finest_map(self._model.backbone) as maps:
             (sample,) = self.predict_samples([self.prepare(image)])
         return _boxes_of(sample), partial(box_features, maps[0], sample)
 
     @property
     def tracker(self) -> OnlineTracker:
-        return self.model.tracker
+        return self._model.tracker
 
     def track(
         self, image: np.ndarray, frame_id: int, frame_rate: float
@@ -88,17 +96,18 @@ class CheckpointPredictor:
         tracks = TrackedBoxes(pred.bboxes, pred.instances_id, pred.scores, pred.labels)
         return tracks, frame_of(sample)
 
-    @torch.no_grad()
     def predict_samples(self, batch: Sequence[dict[str, Any]]) -> list[DetDataSample]:
         """All that the model says about each image."""
-        return list(map(self._image_sample, self.model.test_step(pseudo_collate(batch))))
+        with inference_with(self._weights):
+            outputs = self._model.test_step(pseudo_collate(batch))
+        return list(map(self._image_sample, outputs))
 
     def _image_sample(self, sample: Any) -> DetDataSample:
         return sample[0] if self.is_tracker else sample
 
     def _scale_sizes(self, size: Size, factor: float) -> None:
-        change_sizes(self.model.cfg.test_dataloader, size, scaled(size, factor))
-        if isinstance(canvas := self.model.data_preprocessor, CanvasPreprocessor):
+        change_sizes(self._model.cfg.test_dataloader, size, scaled(size, factor))
+        if isinstance(canvas := self._model.data_preprocessor, CanvasPreprocessor):
             canvas.size = scaled(canvas.size, factor)
 
 

@@ -59,12 +59,20 @@ class Detector:
             raise InputError(
                 f"{checkpoint}: is a tracker's checkpoint, for Tracker and dab-mm track"
             )
-        self.model, self.classes = self._predictor.model, self._predictor.classes
+        self.classes = self._predictor.classes
         self.reported_labels = labels_of(classes, self.classes, checkpoint)
         self.score_thr, self.best_score_thr = score_thr, self._predictor.score_thr
         stored_thr = self.best_score_thr
         self._picture_thr = PICTURE_SCORE_THR if stored_thr is None else score_thr or stored_thr
         self.batch_size = batch_size or (1 if self._predictor.is_on_cpu else GPU_BATCH_SIZE)
+
+    @property
+    def model(self) -> Any:
+        """A checkpoint's MMDetection model, or None for an exported one.
+
+        Once you have taken it, its weights are folded anew at each call, so you can change them.
+        """
+        return self._predictor.model
 
     @overload
     def __call__(self, images: ImageSource) -> Detections: ...  # type: ignore[overload-overlap]

@@ -36,7 +36,10 @@ class Predictor(Protocol):
     trained_size: Size | None  # the limits within which its own config resizes images
     is_tracker: bool
     is_on_cpu: bool
-    model: Any  # a checkpoint's MMDetection model, or None
+
+    @property
+    def model(self) -> Any:
+        """A checkpoint's MMDetection model, or None."""
 
     def resized_size(self, size: Size) -> Size:
         """The size at which the network sees an image of `size`, without any padding."""

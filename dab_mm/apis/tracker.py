@@ -52,7 +52,7 @@ class Tracker:
         predictor: Any = open_predictor(
             checkpoint, config, device, precision, short_side, runtime, to_track=True
         )
-        self.model, self.classes = predictor.model, predictor.classes
+        self._predictor, self.classes = predictor, predictor.classes
         self.reported_labels = labels_of(classes, self.classes, checkpoint)
         self.frame_rate, self.can_explain = frame_rate, predictor.is_tracker
         self._route: FrameTracker = predictor
@@ -60,6 +60,11 @@ class Tracker:
             self._route = TrackingByDetection(predictor, self.reported_labels)
         self._route.tracker.override(score_thr=score_thr, **settings)
         self.reset()
+
+    @property
+    def model(self) -> Any:
+        """As `Detector.model`."""
+        return self._predictor.model
 
     def reset(self) -> None:
         """Start a new clip."""

@@ -1,7 +1,4 @@
-"""MMDetection's ResNet with its frozen batch norm folded in, for a back end's convolutions.
-
-Folding at each call leaves no copy of the weights that could go stale.
-"""
+"""MMDetection's ResNet with its frozen batch norm folded in, for a back end's convolutions."""
 
 from collections.abc import Callable
 from typing import Any

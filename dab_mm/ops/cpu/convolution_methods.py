@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dab_mm.ops.cpu import support, winograd
 from dab_mm.ops.cpu.memory import as_map, converted, empty_map, pixels
-from dab_mm.ops.cpu.products import product, transposed
+from dab_mm.ops.cpu.products import laid_out, product, transposed
 
 MIN_RECYCLED_BYTES = 2**24  # the size of an output for which recycled memory is worth clearing
 
@@ -55,10 +55,21 @@ class OneDNN:
     weight: Tensor
     geometry: Geometry
 
+    @staticmethod
+    def layout_for(x: Tensor) -> tuple:
+        """What the layout of `packed_weight` depends on."""
+        return x.shape, x.dtype, torch.get_num_threads()
+
+    def packed_weight(self) -> Tensor:
+        """The weight in the layout that `output` reads fastest. It serves no gradient."""
+        weight = self.weight.contiguous(memory_format=torch.channels_last)
+        return torch.ops.mkldnn._reorder_convolution_weight(weight, *self.geometry, self.x.shape)
+
     def output(self, bias: Tensor, relu: bool, shortcut: Tensor | None, overwrite: bool) -> Tensor:
         """With `overwrite`, it may take the place of `shortcut`."""
-        x = self.x
-        weight = as_map(converted(pixels(self.weight), self.weight.dtype))  # channels last
+        x, weight = self.x, self.weight
+        if not weight.is_mkldnn:
+            weight = as_map(converted(pixels(weight), weight.dtype))  # channels last
         operands = x, weight, bias, *self.geometry
         shape = torch.Size([len(x), len(weight), *self.geometry.output_size(x, weight)])
         if shortcut is not None:
@@ -104,6 +115,13 @@ class Strided(OneDNN):
 class Pointwise(OneDNN):
     """A matrix product on the pixels or, with a stride, on some of them."""
 
+    @staticmethod
+    def layout_for(x: Tensor) -> tuple:
+        return ()
+
+    def packed_weight(self) -> Tensor:
+        return laid_out(self.weight.flatten(1).T).T[:, :, None, None]
+
     def output(self, bias: Tensor, relu: bool, shortcut: Tensor | None, overwrite: bool) -> Tensor:
         seen = self._seen(self.x)
         addend = None if shortcut is None else _rows(shortcut)
@@ -127,6 +145,14 @@ class Pointwise(OneDNN):
 
 
 class Winograd(OneDNN):
+    @staticmethod
+    def layout_for(x: Tensor) -> tuple:
+        return ()
+
+    def packed_weight(self) -> Tensor:
+        """Transformed filters are four times as large, and would take as long to read."""
+        return self.weight
+
     def output(self, bias: Tensor, relu: bool, shortcut: Tensor | None, overwrite: bool) -> Tensor:
         if shortcut is None:
             return winograd.convolve(self.x, self.weight, bias, relu)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dab_mm.ops.autograd import Gradients, Kernel, needs_grad
 from dab_mm.ops.cpu import support
 from dab_mm.ops.cpu.memory import empty
-from dab_mm.ops.cpu.products import bfloat16_product, product, supports_bfloat16
+from dab_mm.ops.cpu.products import bfloat16_product, product, second_factor, supports_bfloat16
 from dab_mm.ops.cpu.support import compute_dtype
 from dab_mm.ops.dropout import Dropout
 from dab_mm.ops.folding import can_bypass
@@ -64,7 +64,7 @@ class _Linear(Kernel):
         return y.relu() if self.relu else y
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        y = product(x.reshape(-1, x.shape[-1]), weight.T, bias, relu=self.relu)
+        y = product(x.reshape(-1, x.shape[-1]), second_factor(weight), bias, relu=self.relu)
         return y.view(*x.shape[:-1], -1)
 
     def backward(

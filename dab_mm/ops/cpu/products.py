@@ -5,7 +5,9 @@ copied first, and can't write to recycled memory.
 """
 
 import math
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,9 +16,12 @@ from dab_mm.ops.cpu.blocks import LANES, MIN_LANES, gemm, pack
 from dab_mm.ops.cpu.jit import CPU_FEATURES, inlined, kernel
 from dab_mm.ops.cpu.kernels import launch, partition, scratch
 from dab_mm.ops.cpu.memory import converted, empty
+from dab_mm.ops.cpu.vectors import CACHE_LINE
+from dab_mm.ops.prepared import is_constant, prepared
 
 # A packed block of `b`, of so many floats, stays in a core's cache while the rows of `a` pass by.
 _BLOCK_SIZE = 2**17 if LANES == 64 else 2**16
+_STRIP_ROWS = 48  # of a transposed `a`, packed at once: whole tiles and whole cache lines
 # Where there is AMX, oneDNN is the faster in bfloat16.
 _BFLOAT16_IS_FASTER = "avx512bf16" in CPU_FEATURES and "amx-bf16" not in CPU_FEATURES
 _NO_BIAS = torch.empty(0, dtype=torch.float32, device="cpu")
@@ -70,10 +75,10 @@ def bfloat16_product(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool)
     """
     # The kernel reads two neighbours along K as one 32-bit element.
     x_pairs = converted(x, torch.bfloat16).view(torch.int32)
-    weight_pairs = converted(weight, torch.bfloat16).view(torch.float32)
+    weight_pairs = second_factor(weight, torch.bfloat16)
     bias = _NO_BIAS if bias is None else bias.float().contiguous()
     y = empty(x, len(x), len(weight), dtype=torch.float32)
-    launch(_product, (x_pairs, weight_pairs.T, bias, _NO_ADDEND, y), relu, layout="A")
+    launch(_product, (x_pairs, weight_pairs, bias, _NO_ADDEND, y), relu, layout="A")
     return y
 
 
@@ -82,6 +87,26 @@ def supports_bfloat16(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     outputs, inputs = weight.shape
     shapes_agree = x.shape[-1] == inputs and (bias is None or bias.shape == (outputs,))
     return _BFLOAT16_IS_FASTER and shapes_agree and inputs % 2 == 0 and outputs % MIN_LANES == 0
+
+
+def second_factor(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """From a layer's `weight` [N, K] to [K, N], or to [K / 2, N] pairs of bfloat16."""
+
+    def factor() -> Tensor:
+        if dtype == torch.float32:
+            return weight.T
+        return converted(weight, dtype).view(torch.float32).T
+
+    return prepared(weight, dtype, lambda: laid_out(factor())) if is_constant(weight) else factor()
+
+
+def laid_out(b: Tensor) -> Tensor:
+    """A second factor [K, N] with contiguous rows, which the kernel packs fastest."""
+    if b.shape[1] % MIN_LANES:  # PyTorch multiplies it, and would round it differently
+        return b
+    # With a spare cache line, the rows don't compete for the same sets of the cache.
+    rows = b.new_empty(len(b), b.shape[1] + CACHE_LINE)
+    return rows[:, : b.shape[1]].copy_(b)
 
 
 def transposed(x: Tensor) -> Tensor:
@@ -105,12 +130,13 @@ def _product(arrays: tuple, relu: bool, thread: int, num_threads: int) -> None:
     a, b, bias, addend, y = arrays
     top, bottom, left, right = _partition_matrix(y.shape, thread, num_threads)
     rows = slice(top, bottom)
+    is_transposed = a.strides[1] != a.itemsize
 
-    # Each column of a transposed `a` is on another cache line, and few of those fit together.
-    max_depth = 512 if a.strides[1] == a.itemsize else 128
+    max_depth = 256 if is_transposed else 512
     block_depth = math.ceil(len(b) / math.ceil(len(b) / max_depth))
     block_width = _BLOCK_SIZE // block_depth // LANES * LANES
     buffer = scratch(block_depth, min(block_width, right - left))
+    strip = scratch(block_depth if is_transposed else 0, _STRIP_ROWS)
 
     for column in range(left, right, block_width):
         columns = slice(column, min(column + block_width, right))
@@ -119,9 +145,22 @@ def _product(arrays: tuple, relu: bool, thread: int, num_threads: int) -> None:
             inner = slice(k, k + block_depth)
             is_last = k + block_depth >= len(b)
             block_b = pack(b[inner, columns], buffer)
-            gemm(a[rows, inner], block_b, block_bias, block_addend, relu and is_last, block_y)
+            block = a[rows, inner], block_b, block_bias, block_addend, relu and is_last, block_y
+            if is_transposed:
+                _gemm_in_strips(*block, strip)
+            else:
+                gemm(*block)
             # The later blocks add to what the first has written.
             block_bias, block_addend = bias[:0], block_y
+
+
+@kernel
+def _gemm_in_strips(a: Any, b: Any, bias: Any, addend: Any, relu: bool, y: Any, strip: Any) -> None:
+    """Each column of a transposed `a` is on another cache line, and few of those fit together."""
+    for top in range(0, len(a), _STRIP_ROWS):
+        rows = slice(top, top + _STRIP_ROWS)
+        packed = pack(a[rows].T.view(np.float32), strip)  # `a` may hold pairs of bfloat16
+        gemm(packed.T.view(a.dtype), b, bias, addend[rows], relu, y[rows])
 
 
 @inlined

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from dab_mm.compat.torch_modes import is_hooked
 from dab_mm.ops.autograd import needs_grad
 from dab_mm.ops.cpu.convolution import fused_conv
-from dab_mm.ops.cpu.convolution_methods import Geometry
+from dab_mm.ops.cpu.convolution_methods import Geometry, best_method
 from dab_mm.ops.cpu.memory import empty_map
 from dab_mm.ops.cpu.support import compute_dtype
 from dab_mm.ops.folding import can_fold, folded_features, parts_of, scale_and_shift
+from dab_mm.ops.prepared import is_constant, prepared
 
 # More at once would be no faster, and would only take more memory.
 _PIXELS_AT_ONCE = 500_000
@@ -52,17 +53,35 @@ def _folded_conv(
     x: Tensor, conv: Any, norm: Any, relu: bool = True, shortcut: Tensor | None = None
 ) -> Tensor:
     """``relu(norm(conv(x)) + shortcut)``. It may overwrite `shortcut`."""
-    weight, geometry = conv.weight, Geometry.of(conv)
-    statistics = norm.running_mean, norm.running_var
-    scale, shift = scale_and_shift(norm.weight, norm.bias, *statistics, norm.eps)
-    bias = shift.to(x.dtype)
-    num_outputs = x.numel() // x.shape[1] * weight.shape[0]
-    if torch.is_grad_enabled() or 4 * num_outputs >= weight.numel():
-        weight = weight * scale.view(-1, 1, 1, 1)
-        return fused_conv(x, weight.to(x.dtype), bias, geometry, relu, shortcut)
+    scale, bias = prepared(norm.weight, x.dtype, partial(_affine, norm, x.dtype))
+    num_outputs = x.numel() // x.shape[1] * conv.out_channels
+    if torch.is_grad_enabled() or 4 * num_outputs >= conv.weight.numel():
+        return _scaled_conv(x, conv, scale, bias, relu, shortcut)
 
     # A small map has far fewer outputs to scale than the convolution has weights.
-    y = fused_conv(x, weight.to(x.dtype), torch.zeros_like(bias), geometry, relu=False)
+    y = _scaled_conv(x, conv, None, torch.zeros_like(bias), relu=False, shortcut=None)
     torch.addcmul(bias.view(-1, 1, 1), y, scale.view(-1, 1, 1), out=y)
     y = y if shortcut is None else y.add_(shortcut)
     return y.relu_() if relu else y
+
+
+def _scaled_conv(
+    x: Tensor, conv: Any, scale: Tensor | None, bias: Tensor, relu: bool, shortcut: Tensor | None
+) -> Tensor:
+    def scaled() -> Tensor:
+        return (conv.weight if scale is None else conv.weight * scale).to(x.dtype)
+
+    geometry = Geometry.of(conv)
+    if not is_constant(conv.weight):
+        return fused_conv(x, scaled(), bias, geometry, relu, shortcut)
+    method = best_method(x, conv.weight, geometry)
+    form = method, method.layout_for(x), scale is None
+    weight = prepared(conv.weight, form, lambda: method(x, scaled(), geometry).packed_weight())
+    return method(x, weight, geometry).output(bias, relu, shortcut, overwrite=True)
+
+
+def _affine(norm: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The norm's scale [C, 1, 1, 1] and its bias [C]."""
+    statistics = norm.running_mean, norm.running_var
+    scale, shift = scale_and_shift(norm.weight, norm.bias, *statistics, norm.eps)
+    return scale.view(-1, 1, 1, 1), shift.to(dtype)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dab_mm.compat.torch_modes import autocast_dtype, is_hooked
 from dab_mm.ops.autograd import needs_grad
 from dab_mm.ops.folding import can_fold, folded_features, parts_of, scale_and_shift
+from dab_mm.ops.prepared import prepared
 
 Affines = dict[nn.Module, tuple[Tensor, Tensor]]  # each norm's scale [C, 1, 1, 1] and bias [C]
 
@@ -20,7 +21,8 @@ def resnet_features(images: Tensor, resnet: ResNet) -> tuple[Tensor, ...]:
     if any(map(is_hooked, parts)) or not can_fold(resnet, parts):
         return NotImplemented
     dtype = autocast_dtype("cuda") or images.dtype
-    affines = _affines([part for part in parts if isinstance(part, nn.BatchNorm2d)], dtype)
+    norms = [part for part in parts if isinstance(part, nn.BatchNorm2d)]
+    affines = prepared(resnet.norm1.weight, dtype, partial(_affines, norms, dtype))
     x = images.to(dtype, memory_format=torch.channels_last)
     return folded_features(x, resnet, partial(_folded_conv, affines), resnet.maxpool)
 
@@ -51,7 +53,11 @@ def _folded_conv(
     shortcut: Tensor | None = None,
 ) -> Tensor:
     scale, bias = affines[norm]
-    weight = (conv.weight * scale).to(x.dtype, memory_format=torch.channels_last)
+
+    def fold() -> Tensor:
+        return (conv.weight * scale).to(x.dtype, memory_format=torch.channels_last)
+
+    weight = prepared(conv.weight, x.dtype, fold)
     y = F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
     y = y if shortcut is None else y.add_(shortcut)
     return y.relu_() if relu else y
