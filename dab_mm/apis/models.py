@@ -2,12 +2,15 @@
 
 import copy
 from pathlib import Path
+from typing import Any
 
 import torch
 from mmdet.registry import MODELS
 from mmengine import Config, DefaultScope
 from mmengine.device import get_device
 from mmengine.model import BaseModel
+from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from dab_mm.checkpoints.checkpoint import misfit_error
 from dab_mm.checkpoints.reading import read_checkpoint
@@ -58,7 +61,7 @@ def load_model(
     set_precision(cfg, precision)
     if DefaultScope.get_current_instance() is None:  # MMDetection's pipelines need one
         DefaultScope.get_instance("dab_mm", scope_name="mmdet")
-    with building_from(cfg):
+    with building_from(cfg), _WithoutRandomWeights():
         keep_teams_whole()  # a stock model needs it too
         model = MODELS.build({**cfg.model, "_scope_": cfg.get("default_scope", "mmdet")})
     if faults := stored.load_into(model, cfg.model):
@@ -70,6 +73,20 @@ def load_model(
     model.best_score_thr = stored.score_thr
     model.training_image_size = stored.training_image_size
     return model.to(device).eval()
+
+
+class _WithoutRandomWeights(TorchFunctionMode):
+    """Drawing them takes longer than reading the checkpoint, which has to replace them all."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in (nn.init.kaiming_uniform_, torch.Tensor.uniform_):
+            tensor = args[0] if args else kwargs["tensor"]
+            if isinstance(tensor, nn.Parameter):
+                return nn.init.constant_(tensor, 1)
+        return function(*args, **kwargs)
 
 
 def _numbered_classes(model: BaseModel) -> tuple[str, ...]:
