@@ -16,6 +16,7 @@ import harness
 
 # isort: split
 import detectors
+import exports
 import interfaces
 import operators
 import scoring
@@ -26,6 +27,7 @@ import transcenter_v2
 def all_rows(folder: Path) -> list[harness.Row]:
     rows = chain(
         detectors.rows(folder),
+        exports.rows(folder),
         transcenter.rows(),
         transcenter_v2.rows(),
         operators.rows(),

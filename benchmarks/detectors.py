@@ -1,9 +1,11 @@
-"""The detectors beside MMDetection's, transformers' and ONNX Runtime, with the same weights.
+"""The detectors beside MMDetection's, transformers', ONNX Runtime and OpenVINO, with equal weights.
 
 Inference goes from pixels to scored boxes, and a training step is forward, loss and backward.
 Unless a row says so, dropout and DINO's noise are off, so that losses can be compared.
 """
 
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
@@ -23,9 +25,11 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from dab_mm import load_model
+from dab_mm.compat.telemetry import import_without_telemetry
 from dab_mm.config_files import read_config
 from dab_mm.data.config_parts import dicts_in
 from dab_mm.layers.tokens import padding_mask
+from dab_mm.ops.prepared import WeightCache, inference_with
 
 DAB, DEFORMABLE = "DAB-DETR", "DAB-Deformable-DETR"
 DEFORMABLE_DETR, TWO_STAGE = "Deformable DETR", "Two-stage Deformable DETR"
@@ -41,6 +45,7 @@ STOCK_CONFIGS = {
     DINO: "mmdet::dino/dino-4scale_r50_8xb2-12e_coco.py",
 }
 IN_TRANSFORMERS = {DAB: "dab-detr", "Conditional DETR": "conditional_detr", "DETR": "detr"}
+OPENVINO_SIZES = (800, 1216), (240, 320)
 COMPARED = 100  # of an image's best scores
 
 
@@ -91,6 +96,8 @@ def rows(folder: Path, cases: list[Case] = CASES) -> Iterator[Row]:
             peers["transformers"] = in_transformers
         if case == CASES[0]:
             peers["ONNX Runtime"] = in_onnx_runtime
+        if case[:3] == (DAB, False, 1) and case.size in OPENVINO_SIZES and not case.varied:
+            peers["OpenVINO"] = in_openvino
         has_floor = case.device == "cpu" and not case.varied
         is_slow = case.model not in IN_TRANSFORMERS  # stock's deformable attention is
         yield Row(
@@ -112,6 +119,14 @@ def checkpoint(model: str, folder: Path) -> Path:
         write = _write_checkpoint if model in IN_TRANSFORMERS else _write_stock_checkpoint
         in_own_process(write, model, folder / model)
     return folder / model
+
+
+def exported(model: str, folder: Path) -> Path:
+    """That checkpoint, as ``dab-mm export`` writes it."""
+    if not (path := folder / f"{model}.onnx").exists():
+        command = sys.executable, "-m", "dab_mm", "export", checkpoint(model, folder), path
+        subprocess.run(command, check=True, capture_output=True)
+    return path
 
 
 def _write_checkpoint(model: str, folder: Path) -> None:
@@ -170,8 +185,10 @@ def _steps(
 ) -> Steps:
     """`forward` gives the loss, or the best scores."""
 
+    weights: WeightCache = {}  # as `Detector` keeps them. Other implementations don't use it.
+
     def step(batch: dict) -> Outputs:
-        with torch.set_grad_enabled(case.training), case.autocast():
+        with torch.enable_grad() if case.training else inference_with(weights), case.autocast():
             result = forward(batch)
         if case.training:
             result.backward()
@@ -273,8 +290,7 @@ def _export_stock(case: Case, folder: Path, out: Path) -> None:
 
 def in_onnx_runtime(case: Case, folder: Path) -> Steps:
     """The stock model, exported for this one size."""
-    import onnxruntime
-
+    onnxruntime = import_without_telemetry("onnxruntime")
     in_own_process(_export_stock, case, folder, folder / "stock.onnx")
     options, preprocess = onnxruntime.SessionOptions(), _preprocessor(case)
     options.intra_op_num_threads = torch.get_num_threads()
@@ -283,5 +299,23 @@ def in_onnx_runtime(case: Case, folder: Path) -> Steps:
     def forward(batch: dict) -> Tensor:
         logits, _ = session.run(None, dict(images=preprocess(batch)["inputs"].numpy()))
         return _best_scores(torch.from_numpy(logits))
+
+    return _steps(case, preprocess, forward, compare=True)
+
+
+def in_openvino(case: Case, folder: Path) -> Steps:
+    """Our export, which it runs faster than the stock model's, compiled for this one size."""
+    core, preprocess = import_without_telemetry("openvino").Core(), _preprocessor(case)
+    model, padding = core.read_model(exported(case.model, folder)), np.zeros((1, *case.size), bool)
+    model.reshape(dict(images=[1, 3, *case.size], padding=padding.shape))
+    settings = dict(
+        INFERENCE_PRECISION_HINT="bf16" if case.bfloat16 else "f32",
+        INFERENCE_NUM_THREADS=torch.get_num_threads(),
+    )
+    network = core.compile_model(model, "CPU", settings)
+
+    def forward(batch: dict) -> Tensor:
+        outputs = network(dict(images=preprocess(batch)["inputs"].numpy(), padding=padding))
+        return _best_scores(torch.from_numpy(outputs["logits"]))
 
     return _steps(case, preprocess, forward, compare=True)

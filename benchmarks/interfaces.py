@@ -17,7 +17,7 @@ from harness import OURS, Outputs, Row, Steps
 
 # isort: split
 import torch
-from detectors import COMPARED, DAB, STOCK_CONFIGS, checkpoint
+from detectors import COMPARED, DAB, STOCK_CONFIGS, checkpoint, exported
 from mmdet.apis import inference_detector, init_detector
 from mmengine.hub import get_config
 from PIL import Image
@@ -43,6 +43,7 @@ def rows(folder: Path) -> Iterator[Row]:
         (f"Test tool, {IMAGES} images", _test, 1, 0),
         (f"Command line, {IMAGES} images with pictures", partial(_detect, "images"), 1, 0),
         ("Start-up: the command line on one image", partial(_detect, "images/val_0.png"), 3, 0),
+        ("Start-up: the same with an exported model", _detect_exported, 3, 0),
         ("Python API, an image file", _call, 9, 2),
     ):
         scopes = {OURS: "dab_mm", "stock": "mmdet"}
@@ -60,7 +61,9 @@ def _files(folder: Path, scope: str) -> tuple[Path, Path]:
             path = folder / "images" / image["file_name"]
             Image.open(path).crop((0, 0, *SIDES)).save(path)
             image["width"], image["height"] = SIDES
-        classes = torch.load(weights, weights_only=True)["meta"]["dataset_meta"]["classes"]
+        classes = torch.load(weights, weights_only=True, mmap=True)["meta"]["dataset_meta"][
+            "classes"
+        ]
         first = coco["categories"][0]["id"]
         coco["categories"] = [dict(id=id, name=name) for id, name in enumerate(classes, first)]
         annotations.write_text(json.dumps({"info": {}, **coco}))
@@ -114,22 +117,19 @@ def _test(folder: Path, scope: str) -> Steps:
     return _process([*_tool("test", scope), *_files(folder, scope)], read)
 
 
-def _detect(images: str, folder: Path, scope: str) -> Steps:
-    (config, weights), out = _files(folder, scope), folder / scope / Path(images).stem
-    command = ["-c", STOCK_DETECT, config, weights, folder / images, out]
+def _detect(images: str, folder: Path, scope: str, model: Path | None = None) -> Steps:
+    (config, weights), inputs = _files(folder, scope), folder / images
+    out = folder / scope / inputs.stem
     if scope == "dab_mm":
-        command = [
-            "-m",
-            "dab_mm",
-            "detect",
-            weights,
-            folder / images,
-            "--config",
-            config,
-            "--out",
-            out,
-        ]
+        model_arguments = [model] if model else ["--config", config, weights]
+        command = ["-m", "dab_mm", "detect", *model_arguments, inputs, "--out", out]
+    else:
+        command = ["-c", STOCK_DETECT, config, weights, inputs, out]
     return _process(command, partial(_scores, "**/*.json", out))
+
+
+def _detect_exported(folder: Path, scope: str) -> Steps:
+    return _detect("images/val_0.png", folder, scope, exported(DAB, folder))
 
 
 def _call(folder: Path, scope: str) -> Steps:

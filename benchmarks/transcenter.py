@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from dab_mm.config_files import read_config
 from dab_mm.inference.centres import STRIDE
+from dab_mm.ops.prepared import inference_with
 from dab_mm.tracking.displacement_targets import Noise, backward_targets
 from dab_mm.tracking.targets import detection_targets
 
@@ -68,6 +69,7 @@ def two_frames(size: tuple[int, int]) -> Tensor:
 def our_frames(peaks: int, precision: str, compared: int, device: str = "cpu") -> Steps:
     model = our_model(precision=precision, test_cfg=dict(score_thr=0.0, max_per_img=peaks))
 
+    @inference_with({})  # as in `Tracker`
     def step(image: Tensor) -> Outputs:
         sample = DetDataSample(metainfo=dict(img_shape=FRAME, scale_factor=(1.0, 1.0)))
         model.predict(image[None], [TrackDataSample(video_data_samples=[sample])])

@@ -18,6 +18,7 @@ from stock_transcenter_v2 import StockTransCenterV2
 from torch import Tensor, nn
 
 from dab_mm.inference.centres import STRIDE
+from dab_mm.ops.prepared import inference_with
 
 NAMES = {"v2": "TransCenter v2", "lite": "TransCenter-Lite"}
 TRACKS = 50
@@ -56,6 +57,7 @@ def compared(scores: Tensor, centres: Tensor, displacements: Tensor) -> Outputs:
 def our_frames(version: str, device: str = "cpu") -> Steps:
     model = our_model(version).to(device)
 
+    @inference_with({})  # as in `Tracker`
     def step(image: Tensor) -> Outputs:
         sample = DetDataSample(metainfo=dict(img_shape=FRAME, scale_factor=(1.0, 1.0)))
         model.predict(image[None], [TrackDataSample(video_data_samples=[sample])])
