@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
-from dab_mm.association.frames import Frame
 from dab_mm.visualization.boxes import draw_detections
 from dab_mm.visualization.heatmaps import explain_frame
 from dab_mm.visualization.tracks import TrackPainter
 
 if TYPE_CHECKING:
     import supervision
+
+    from dab_mm.association.frames import Frame  # a detector starts without SciPy
 
 PICTURE_SCORE_THR = 0.3  # for a checkpoint that stores none
 _SIDES = ("left", "top", "right", "bottom")
@@ -89,7 +90,7 @@ class Tracks(_Objects):
     labels: np.ndarray  # [N]: indices into `classes`
     classes: tuple[str, ...] = field(repr=False)
     image: np.ndarray = field(repr=False)  # [H, W, 3], BGR
-    frame: Frame = field(repr=False)  # all that the tracker was given, such as every detection
+    frame: "Frame" = field(repr=False)  # all that the tracker was given, such as every detection
     _columns = (*_Objects._columns, "ids")
 
     def to_rows(self) -> list[dict[str, Any]]:

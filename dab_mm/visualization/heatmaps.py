@@ -1,18 +1,22 @@
 """Heatmaps over pictures."""
 
+from typing import TYPE_CHECKING
+
 import cv2
 import numpy as np
 
-from dab_mm.association.frames import Frame
 from dab_mm.errors import InputError
 from dab_mm.inference.centres import centres_of
 from dab_mm.visualization.boxes import as_pixels, line_width
+
+if TYPE_CHECKING:
+    from dab_mm.association.frames import Frame
 
 ARROW = (80, 255, 80)
 ARROW_MIN_SCORE = 0.3
 
 
-def explain_frame(image: np.ndarray, frame: Frame) -> np.ndarray:
+def explain_frame(image: np.ndarray, frame: "Frame") -> np.ndarray:
     """TransCenter's heatmap, and an arrow to each centre from where it was the frame before."""
     if frame.heatmap is None:
         raise InputError("only TransCenter has a heatmap and displacements to explain")
@@ -28,7 +32,7 @@ def overlay_heatmap(image: np.ndarray, heatmap: np.ndarray) -> np.ndarray:
     return cv2.addWeighted(image, 0.4, cv2.applyColorMap(levels, cv2.COLORMAP_INFERNO), 0.8, 0)
 
 
-def _arrows(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
+def _arrows(frame: "Frame") -> tuple[np.ndarray, np.ndarray]:
     """Their starts and ends, [N, 2]. Version 1 points back from each peak."""
     if frame.displacements is not None:
         is_shown = frame.scores >= ARROW_MIN_SCORE
