@@ -143,8 +143,11 @@ def test_the_command_takes_it(checkpoints, exports, shapes, tmp_path):
         detect(exports(NAME), "--explain")
 
 
-def test_the_first_exports_run_with_the_heads_defaults(checkpoints, edited, exports):
+def test_the_first_exports_run_with_the_heads_defaults(checkpoints, edited, exports, monkeypatch):
     """Their metadata had three keys, and these values."""
+    warnings = []
+    monkeypatch.setattr("dab_mm.apis.predictor.log", lambda text, _: warnings.append(text))
+    Detector(exports(NAME), runtime="onnxruntime")
     resize = dict(type="Resize", scale=[85, 64], keep_ratio=True, interpolation="area")
     preprocessing = dict(
         channel_order="RGB", mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375]
@@ -158,6 +161,7 @@ def test_the_first_exports_run_with_the_heads_defaults(checkpoints, edited, expo
         cfg.model.test_cfg = {}
         found = Detector(path, runtime="onnxruntime")(IMAGES)
         assert_same_detections(found, Detector(checkpoints(NAME), cfg)(IMAGES))
+    assert len(warnings) == 2 and "edited.onnx: is an older export" in warnings[0]
     with pytest.raises(InputError, match="a short side can't be set"):
         Detector(path, short_side=64, runtime="onnxruntime")
 
@@ -286,7 +290,7 @@ def test_shapes_are_seldom_compiled_for_and_a_lasting_one_always_is(run_lengths)
 
 
 @pytest.mark.skipif(not find_spec("openvino"), reason="needs OpenVINO")
-def test_neither_runtime_starts_its_telemetry(exports, tmp_path):
+def test_it_starts_without_pytorch_scipy_or_telemetry(exports, tmp_path):
     """The real runtimes run under stand-ins, which stop the process before anything is sent."""
     (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('telemetry was imported')")
     code = """
@@ -301,6 +305,7 @@ sys.meta_path.insert(0, Watch)
 assert len(dab_mm.Detector(sys.argv[1], runtime="onnxruntime")(numpy.zeros((64, 64, 3), "uint8")))
 del sys.modules["openvino_telemetry"]  # so that each runtime must see to it for itself
 dab_mm.Detector(sys.argv[1], runtime="openvino")
+assert not {"torch", "mmcv", "mmdet", "mmengine", "scipy"} & sys.modules.keys()
 """
     environment = dict(os.environ, HOME=str(tmp_path), PYTHONDONTWRITEBYTECODE="1")
     environment["PYTHONPATH"] = os.pathsep.join(map(str, [tmp_path, ROOT]))

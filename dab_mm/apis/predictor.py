@@ -90,6 +90,9 @@ def open_predictor(
             return _open_to_track(export, load, short_side)
         if export.is_tracker:
             raise InputError(f"{checkpoint}: is a tracker, for Tracker and dab-mm track")
+        if export.description.is_of_first_format:
+            message = f"{checkpoint}: is an older export, which stores no NMS or limit on boxes"
+            log(f"{message}. Export its checkpoint again to get the same boxes", WARNING)
         return ExportedDetector(export, load(), short_side)
     if runtime is not None:
         raise InputError(f"{checkpoint}: a runtime can be chosen only for an exported .onnx file")

@@ -31,7 +31,8 @@ def export_onnx(
     for name, x in example.items():
         axes = (0, 1) if x.shape[-1] == 2 else (0, x.dim() - 2, x.dim() - 1)
         free[name] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in ("torch.onnx", "onnxscript"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         program = torch.onnx.export(

@@ -68,6 +68,8 @@ class Preprocessing:
         height, width = largest + np.mod(-largest, self.pad_size_divisor)
         canvas: Size = self.canvas["size"] if self.canvas else (0, 0)
         shape = max(height, canvas[1]), max(width, canvas[0])
+        if len(images) == 1 and images[0].shape[1:] == shape:  # the usual case needs no copy
+            return images[0][None], np.zeros((1, *shape), bool)
         batch = np.zeros((len(images), 3, *shape), np.float32)
         batch[..., :height, :width] = self.pad_value
         padding = np.ones((len(images), *shape), bool)
@@ -149,6 +151,10 @@ class Description:
 
     def to_metadata(self) -> dict[str, str]:
         return {name: json.dumps(value) for name, value in asdict(self).items()}
+
+    @property
+    def is_of_first_format(self) -> bool:
+        return self.unsupported is None
 
     @property
     def decoding(self) -> Decoding:

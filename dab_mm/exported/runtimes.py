@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dab_mm.compat.heap import release_freed_memory
 from dab_mm.compat.telemetry import import_without_telemetry
 from dab_mm.errors import InputError
 from dab_mm.exported.reading import INSTALL_HINT
@@ -116,6 +117,7 @@ class _OpenVino:
 
     def _compile(self, fixed_shapes: Shapes) -> None:
         self._compiled = self._fixed_shapes = None  # it holds a copy of the weights
+        release_freed_memory()  # reading the file leaves about as much again
         model = self._model.clone()
         model.reshape({name: list(shape) for name, shape in fixed_shapes.items()})
         self._compiled = self._core.compile_model(model, "CPU", self._settings)
