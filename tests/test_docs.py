@@ -55,6 +55,7 @@ def brief_runs(checkpoints, monkeypatch):
             "docs/tracking",
             "docs/tracker",
             "docs/transcenter",
+            "docs/large_pictures",
             pytest.param("docs/export", marks=needs_onnx),
         ),
     ],

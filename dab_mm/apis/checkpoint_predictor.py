@@ -46,6 +46,7 @@ class CheckpointPredictor:
         self.is_tracker = hasattr(self._model, "tracker")
         self.is_on_cpu: bool = next(self._model.parameters()).is_cpu
         self.trained_size = cast(Size | None, inference_size(self._model.cfg))
+        self.training_image_size: Size | None = self._model.training_image_size
         if short_side:
             if not self.trained_size:
                 raise no_size_to_change(checkpoint)

@@ -10,11 +10,14 @@ import numpy as np
 
 from dab_mm.apis.predictor import labels_of, open_predictor
 from dab_mm.apis.results import PICTURE_SCORE_THR, Detections
+from dab_mm.apis.tiled_predictor import TiledPredictor, tiles_per_batch
 from dab_mm.background import prefetch
 from dab_mm.data.footage import open_footage
 from dab_mm.data.frames import Footage
 from dab_mm.data.images import ImageSource, as_bgr
 from dab_mm.errors import InputError, require_score_threshold
+from dab_mm.exported.reading import is_export
+from dab_mm.inference.tiles import Tiling, require_tile
 from dab_mm.log import log
 
 if TYPE_CHECKING:
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 
 GPU_BATCH_SIZE = 8
 NOTHING_TO_EXPLAIN = "an exported model has no anchors or attention to explain: use its checkpoint"
+NO_ONE_QUERY = "a detection that is merged from tiles has no one query to explain"
 _BATCHES_SORTED_TOGETHER = 4
 
 
@@ -39,6 +43,8 @@ class Detector:
             long side changes in proportion.
         runtime: For an exported model, ``openvino`` or ``onnxruntime``. By default, the first of
             them that is installed.
+        tile: Search an image in overlapping square tiles of this side, and as a whole. True is for
+            tiles that show objects as large as training did. A batch then consists of tiles.
     """
 
     def __init__(
@@ -52,19 +58,26 @@ class Detector:
         batch_size: int | None = None,
         short_side: int | None = None,
         runtime: str | None = None,
+        tile: bool | int | None = None,
     ) -> None:
         require_score_threshold(score_thr)
-        self._predictor = open_predictor(checkpoint, config, device, precision, short_side, runtime)
-        if self._predictor.is_tracker:
+        require_tile(tile)
+        predictor = open_predictor(checkpoint, config, device, precision, short_side, runtime)
+        if predictor.is_tracker:
             raise InputError(
                 f"{checkpoint}: is a tracker's checkpoint, for Tracker and dab-mm track"
             )
-        self.classes = self._predictor.classes
+        self._predictor, self.classes = predictor, predictor.classes
         self.reported_labels = labels_of(classes, self.classes, checkpoint)
-        self.score_thr, self.best_score_thr = score_thr, self._predictor.score_thr
+        self.score_thr, self.best_score_thr = score_thr, predictor.score_thr
         stored_thr = self.best_score_thr
         self._picture_thr = PICTURE_SCORE_THR if stored_thr is None else score_thr or stored_thr
-        self.batch_size = batch_size or (1 if self._predictor.is_on_cpu else GPU_BATCH_SIZE)
+        sizes = predictor.trained_size, predictor.training_image_size
+        self.tiling = Tiling(tile, *sizes, short_side)
+        cpu_batch_size = tiles_per_batch(self.tiling) if tile and not is_export(checkpoint) else 1
+        batch_size = batch_size or (cpu_batch_size if predictor.is_on_cpu else GPU_BATCH_SIZE)
+        self._search = TiledPredictor(predictor, self.tiling, batch_size) if tile else predictor
+        self.batch_size = 1 if tile else batch_size  # of images
 
     @property
     def model(self) -> Any:
@@ -99,6 +112,8 @@ class Detector:
         """A BGR picture of how one detection's anchor moved, and of where it attended."""
         if self.model is None:
             raise InputError(NOTHING_TO_EXPLAIN)
+        if self.tiling.tile_size:
+            raise InputError(NO_ONE_QUERY)
         from dab_mm.visualization.explanations import explain_detection
 
         _, packed = self._prepare(detections.image)
@@ -106,7 +121,7 @@ class Detector:
 
     def _prepare(self, source: ImageSource) -> tuple[np.ndarray, Any]:
         image = as_bgr(source)
-        return image, self._predictor.prepare(image)
+        return image, self._search.prepare(image)
 
     def _detect(self, group: list[tuple[np.ndarray, Any]]) -> list[Detections]:
         """Images of like shape share a batch, so that little of it is padding."""
@@ -115,7 +130,7 @@ class Detector:
         results = {}
         for start in range(0, len(order), self.batch_size):
             batch = order[start : start + self.batch_size]
-            predictions = self._predictor.predict([group[index][1] for index in batch])
+            predictions = self._search.predict([group[index][1] for index in batch])
             for index, found in zip(batch, predictions, strict=True):
                 is_wanted = np.isin(found.labels, self.reported_labels)
                 found = found.select(is_wanted & (found.scores >= self.score_thr))

@@ -34,6 +34,7 @@ class Predictor(Protocol):
     classes: tuple[str, ...]
     score_thr: float | None  # the threshold that a fine-tuning stored
     trained_size: Size | None  # the limits within which its own config resizes images
+    training_image_size: Size | None  # the usual one's long and short side, before resizing
     is_tracker: bool
     is_on_cpu: bool
 

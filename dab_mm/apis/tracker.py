@@ -12,7 +12,8 @@ from dab_mm.apis.tracking_by_detection import TrackingByDetection
 from dab_mm.association.frames import DEFAULT_FRAME_RATE
 from dab_mm.association.settings import TrackerSettings
 from dab_mm.data.images import ImageSource, as_bgr
-from dab_mm.errors import require_score_threshold
+from dab_mm.errors import InputError, require_score_threshold
+from dab_mm.inference.tiles import Tiling, require_tile
 
 if TYPE_CHECKING:
     import torch
@@ -30,7 +31,7 @@ class Tracker:
             threshold that the checkpoint stores, or else at the tracker's own, and a weaker
             detection can continue it.
         frame_rate: The clip's, by default 30. It sets how far a lost object is expected to move.
-        short_side: This and `runtime` are as for `Detector`.
+        short_side: This, `runtime` and `tile` are as for `Detector`. TransCenter takes no tiles.
         settings: Other fields of `TrackerSettings`. They override the checkpoint's.
     """
 
@@ -45,19 +46,28 @@ class Tracker:
         frame_rate: float | None = None,
         short_side: int | None = None,
         runtime: str | None = None,
+        tile: bool | int | None = None,
         **settings: Any,
     ) -> None:
         require_score_threshold(score_thr)
+        require_tile(tile)
         TrackerSettings().overridden(**settings)  # a mistake is reported before the model loads
         predictor: Any = open_predictor(
             checkpoint, config, device, precision, short_side, runtime, to_track=True
         )
+        if tile and predictor.is_tracker:
+            raise InputError(
+                f"{checkpoint}: TransCenter follows objects across whole frames, so it takes no "
+                "tiles. Give it a larger short side, or track with a detector"
+            )
+        sizes = predictor.trained_size, predictor.training_image_size
+        self.tiling = Tiling(tile, *sizes, short_side)
         self._predictor, self.classes = predictor, predictor.classes
         self.reported_labels = labels_of(classes, self.classes, checkpoint)
         self.frame_rate, self.can_explain = frame_rate, predictor.is_tracker
         self._route: FrameTracker = predictor
         if not predictor.is_tracker:
-            self._route = TrackingByDetection(predictor, self.reported_labels)
+            self._route = TrackingByDetection(predictor, self.reported_labels, self.tiling)
         self._route.tracker.override(score_thr=score_thr, **settings)
         self.reset()
 

@@ -60,6 +60,14 @@ def add_model_arguments(parser: ArgumentParser) -> None:
         help="resize images to this short side; default: the size that the model was trained for",
     )
     add(
+        "--tile",
+        type=count,
+        nargs="?",
+        const=True,
+        metavar="SIDE",
+        help="search large images in overlapping tiles; default size: that of the training images",
+    )
+    add(
         "--runtime",
         choices=["openvino", "onnxruntime"],
         help="for an exported .onnx file; default: the first of these that is installed",
@@ -69,7 +77,7 @@ def add_model_arguments(parser: ArgumentParser) -> None:
 
 def model_settings(options: Namespace) -> dict[str, Any]:
     names = ("checkpoint", "config", "device", "precision", "classes", "score_thr")
-    return {name: getattr(options, name) for name in (*names, "short_side", "runtime")}
+    return {name: getattr(options, name) for name in (*names, "short_side", "tile", "runtime")}
 
 
 def finish(summary: str, written: Sequence[Path], faults: Sequence[BaseException]) -> None:

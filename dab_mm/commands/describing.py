@@ -34,6 +34,7 @@ def describe(model: Any) -> Description:
         max_per_img=test_cfg.get("max_per_img"),
         nms_iou=test_cfg.get("nms_iou"),
         score_thr=model.best_score_thr,
+        training_image_size=model.training_image_size,
         unsupported=others + _own_code_around_the_network(model),
         appearance=_appearance(model),
         tracking=_tracking(model) if isinstance(model, BaseTransCenter) else None,

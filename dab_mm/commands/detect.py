@@ -1,7 +1,7 @@
 """``dab-mm detect``: from images, folders and videos to a COCO file and pictures."""
 
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
@@ -11,18 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from dab_mm.apis.detector import NOTHING_TO_EXPLAIN, Detector
+from dab_mm.apis.detector import NO_ONE_QUERY, NOTHING_TO_EXPLAIN, Detector
 from dab_mm.apis.results import Detections
 from dab_mm.background import in_background, uninterrupted
 from dab_mm.commands.drawings import Drawings
 from dab_mm.commands.inputs import Inputs, find_inputs
-from dab_mm.commands.outcome import Outcome, fault_of, renamed_line, skipped_line
+from dab_mm.commands.outcome import Outcome, fault_of, renamed_line, size_lines, skipped_line
 from dab_mm.data.coco_writer import DETECTIONS_FILE, coco_writer
 from dab_mm.data.image_formats import format_by_name
 from dab_mm.data.images import picture_name
 from dab_mm.data.media import open_media
 from dab_mm.errors import InputError
 from dab_mm.exported.reading import is_export
+from dab_mm.inference.resizing import Size, size_of
 from dab_mm.outputs import Outputs, digest_of, numbered
 from dab_mm.visualization import EXPLANATIONS
 
@@ -47,12 +48,15 @@ def detect(
     """`explain` is the index of the detection to explain. `settings` are `Detector`'s."""
     if explain is not None and is_export(settings["checkpoint"]):
         raise InputError(f"{settings['checkpoint']}: {NOTHING_TO_EXPLAIN}")
+    if explain is not None and settings.get("tile"):
+        raise InputError(f"{NO_ONE_QUERY}, so give either --tile or --explain")
     inputs = find_inputs(given)
     outputs = Outputs(out, "dab-mm detect", *given)
     outputs.claim(DETECTIONS_FILE)
     detector = Detector(**settings)
     classes = {label: detector.classes[label] for label in detector.reported_labels}
     faults: list[BaseException] = []
+    sizes: Counter[Size] = Counter()
 
     with outputs.drafting() as drafts, Drawings(outputs, drafts) as drawings, ExitStack() as files:
         file = files.enter_context(drawings.open_results(drafts / DETECTIONS_FILE))
@@ -65,6 +69,7 @@ def detect(
                 album.remove_earlier()
             columns = found.boxes, found.scores, found.labels
             coco.add(item.name, found.image.shape, *columns, digest=item.digest, frame=item.frame)
+            sizes[size_of(found.image)] += 1
             if pictures:
                 album.add_picture(item, found)
             if explanation is not None:
@@ -97,6 +102,7 @@ def detect(
             uninterrupted(save)
 
     summary = f"Images: {len(coco.images)}. Detections: {coco.num_annotations}."
+    summary += size_lines(detector.tiling, sizes, "Images")
     summary += skipped_line(inputs.skipped)
     summary += "".join(renamed_line(out, *names) for names in album.folders.items())
     folders = dict.fromkeys(Path(name).parts[0] for name in drawings.written)

@@ -16,7 +16,7 @@ class ModelTracker:
     def __init__(self, checkpoint: str, **settings: Any) -> None:
         self._tracker = Tracker(checkpoint, **settings)
         self.classes, self.can_explain = self._tracker.classes, self._tracker.can_explain
-        self.reported_labels = self._tracker.reported_labels
+        self.reported_labels, self.tiling = self._tracker.reported_labels, self._tracker.tiling
         self.categories = categories_of(self.classes)
         self.class_names = names_to_save(self.classes, self.categories)
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dab_mm.errors import InputError
+from dab_mm.inference.resizing import Size
+from dab_mm.inference.tiles import Tiling
 
 
 class Outcome(NamedTuple):
@@ -24,6 +26,21 @@ def skipped_line(causes: Iterable[str]) -> str:
     """A line to add to a summary, from the cause for each thing that was skipped."""
     counts = [f"{count} {cause}" for cause, count in Counter(causes).most_common()]
     return f"\nSkipped: {'; '.join(counts)}." if counts else ""
+
+
+def size_lines(tiling: Tiling, sizes: Counter[Size], kind: str) -> str:
+    """Lines to add to a summary, from the number of images, or frames, of each size."""
+    lines = ""
+    if tiling.tile_size:
+        num_cut = sum(count for size, count in sizes.items() if tiling.cuts(size))
+        lines += "\n{} larger than a tile of {}x{}: {}.".format(kind, *tiling.tile_size, num_cut)
+    if num_shrunk := sum(count for size, count in sizes.items() if tiling.shrinks_too_far(size)):
+        tiles = "a smaller --tile" if tiling.tile_size else "--tile with a detector"
+        lines += (
+            f"\n{kind} shrunk far more than the model's training images were: {num_shrunk}. "
+            f"Small objects may be missed, so try {tiles}, or a larger --short-side."
+        )
+    return lines
 
 
 def renamed_line(folder: Path, wanted: str, chosen: str) -> str:

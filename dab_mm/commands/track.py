@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -13,17 +14,18 @@ from tqdm import tqdm
 from dab_mm.apis.results import Tracks
 from dab_mm.background import in_background, prefetch, uninterrupted
 from dab_mm.commands.model_tracker import ModelTracker
-from dab_mm.commands.outcome import Outcome, fault_of, renamed_line, skipped_line
+from dab_mm.commands.outcome import Outcome, fault_of, renamed_line, size_lines, skipped_line
 from dab_mm.commands.ready_detections import READERS, ReadyDetections
 from dab_mm.commands.track_files import EXPLAINED, VIDEO, TrackFiles
 from dab_mm.commands.track_inputs import find_footage, find_one_footage
 from dab_mm.data.frames import Footage, Frame
 from dab_mm.data.urls import without_secrets
 from dab_mm.errors import InputError
+from dab_mm.inference.resizing import Size, size_of
 from dab_mm.outputs import Outputs
 
 AnyTracker = ModelTracker | ReadyDetections
-_OF_MODELS = ("config", "device", "precision", "short_side", "runtime")  # a file needs none
+_OF_MODELS = ("config", "device", "precision", "short_side", "tile", "runtime")  # not of files
 
 
 def track(
@@ -123,6 +125,8 @@ def _track_footage(
             uninterrupted(files.save)
 
     summary = tally.summary()
+    if isinstance(tracker, ModelTracker):
+        summary += size_lines(tracker.tiling, tally.sizes, "Frames")
     if footage.is_live and not faults:
         summary += "\nThe live footage ended, or its connection was closed."
     if files.written:
@@ -134,12 +138,14 @@ def _track_footage(
 class _Tally:
     def __init__(self, is_live: bool) -> None:
         self.num_frames = self._last_number = 0
+        self.sizes: Counter[Size] = Counter()
         self._is_live = is_live
         self._ids = 0  # a bit for each, because a set would grow large on an endless stream
         self._start = self._end = time.perf_counter()
 
     def add(self, frame: Frame, tracks: Tracks) -> None:
         self.num_frames += 1
+        self.sizes[size_of(tracks.image)] += 1
         self._last_number, self._end = frame.number, time.perf_counter()
         for id in tracks.ids.tolist():
             self._ids |= 1 << id

@@ -128,6 +128,7 @@ class Description:
     max_per_img: int | None = None
     nms_iou: float | None = None
     score_thr: float | None = None  # with the best F1 on the data that it was fine-tuned for
+    training_image_size: Size | None = None  # the usual one's long and short side
     unsupported: list[str] | None = None  # parts of the checkpoint that only PyTorch can run
     appearance: str | None = None  # the inner tensor [B, D, h, w] that tells objects apart
     tracking: Tracking | None = None
@@ -138,6 +139,8 @@ class Description:
         _require(self.max_per_img is None or _is_count(self.max_per_img), "max_per_img")
         _require((self.nms_iou or 0) >= 0, "nms_iou")
         _require(0 <= (self.score_thr or 0) <= 1, "score_thr")
+        size = self.training_image_size or (1, 1)
+        _require(len(size) == 2 and all(map(_is_count, size)), "training_image_size")
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> "Description":

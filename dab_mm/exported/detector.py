@@ -28,6 +28,7 @@ class ExportedDetector:
     def __init__(self, export: Export, network: Network, short_side: int | None) -> None:
         description = export.description
         self.classes, self.score_thr = tuple(description.classes), description.score_thr
+        self.training_image_size = description.training_image_size
         self._network, self._decode = network, description.decoding
         self.trained_size = description.preprocessing.resizing.scale
         self._preprocessing = export.preprocessing_at(short_side)

@@ -48,6 +48,7 @@ class ExportedTransCenter:
         if resizing.type != "Letterbox":
             raise InputError(f"{export.path}: has no Letterbox. Use the model's checkpoint")
         self.trained_size = resizing.scale
+        self.training_image_size = description.training_image_size
         self._preprocessing = export.preprocessing_at(short_side)
 
         self._queries = queries = tracking.track_queries
