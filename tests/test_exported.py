@@ -116,8 +116,9 @@ def test_a_short_side_scales_the_long_side_too(checkpoints, exports):
     for source, runtime in ((checkpoints(NAME), None), (exports(NAME), "onnxruntime")):
         predictor = open_predictor(source, short_side=128, runtime=runtime)
         assert predictor.trained_size == (85, 64)
-        assert predictor.resized_size((1000, 1000)) == (128, 128)
-        assert predictor.resized_size((100, 1000)) == (17, 170)
+        for shape, resized in [((1000, 1000), (128, 128)), ((1000, 100), (170, 17))]:
+            prepared = predictor.prepare(np.zeros((*shape, 3), np.uint8))
+            assert (prepared.values if runtime else prepared["inputs"]).shape[1:] == resized
 
 
 def test_a_short_side_scales_a_trackers_letterbox(checkpoints):

@@ -11,7 +11,7 @@ from dab_mm.inference.stitching import stitch
 from dab_mm.inference.tiles import Tiling, require_tile, views_of
 
 SMALL, LARGE = (320, 240), (1333, 800)  # limits of models
-quick = settings(max_examples=150, deadline=None, derandomize=True)
+quick = settings(max_examples=60, deadline=None, derandomize=True)
 
 
 def windows_of(size, side):

@@ -61,12 +61,6 @@ class CheckpointPredictor:
         self._weights = None
         return self._model
 
-    def resized_size(self, size: Size) -> Size:
-        """A pipeline may have any steps, so this tries it on a blank image."""
-        packed = self.prepare(np.zeros((*size[::-1], 3), np.uint8))
-        x_factor, y_factor = self._image_sample(packed["data_samples"]).get("scale_factor", (1, 1))
-        return round(size[0] * x_factor), round(size[1] * y_factor)
-
     def prepare(self, image: np.ndarray, /, **metainfo: Any) -> dict[str, Any]:
         """One BGR image [H, W, 3], as the model's data loader would give it."""
         inputs = dict(img=image, img_id=0, img_path=None, instances=[])

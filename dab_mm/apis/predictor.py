@@ -42,9 +42,6 @@ class Predictor(Protocol):
     def model(self) -> Any:
         """A checkpoint's MMDetection model, or None."""
 
-    def resized_size(self, size: Size) -> Size:
-        """The size at which the network sees an image of `size`, without any padding."""
-
     def prepare(self, image: np.ndarray, /) -> Any:
         """A BGR image [H, W, 3] as `predict` takes it. This may run on another thread."""
 

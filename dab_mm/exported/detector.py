@@ -35,9 +35,6 @@ class ExportedDetector:
         self._appearance = description.appearance
         self._resize = self._preprocessing.resizing
 
-    def resized_size(self, size: Size) -> Size:
-        return self._resize.size_for(size)
-
     def prepare(self, image: np.ndarray) -> PreparedImage:
         return PreparedImage(self._preprocessing.normalised(self._resize(image)), size_of(image))
 

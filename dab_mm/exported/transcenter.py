@@ -15,7 +15,6 @@ from dab_mm.exported.runtimes import Arrays, NetworkLoader, require_finite
 from dab_mm.inference import centres
 from dab_mm.inference.appearance import CENTRE, STRIPES, as_shares, embed_boxes, sample_map
 from dab_mm.inference.placement import FramePlacement, letterbox
-from dab_mm.inference.resizing import Size
 
 _REGRESSION = ("size", "subcell_offset", "box_offset")
 
@@ -56,9 +55,6 @@ class ExportedTransCenter:
         given = {queries.features: (None, None, queries.depth)} if queries else {}
         self._network = load(extra_inputs=given, extra_outputs=list(inner_tensors))
         self._frame_counter = FrameCounter()
-
-    def resized_size(self, size: Size) -> Size:
-        return self._preprocessing.resizing.size_for(size)
 
     def track(
         self, image: np.ndarray, frame_id: int, frame_rate: float

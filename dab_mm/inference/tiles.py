@@ -20,9 +20,9 @@ ASSUMED_IMAGE_SIZE, MAX_ASSUMED_SHRINKAGE = (640, 480), 2
 
 
 def require_tile(tile: object) -> None:
-    if not (tile is None or isinstance(tile, bool)):
-        if not (isinstance(tile, Integral) and int(tile) >= MIN_SIDE):
-            raise InputError(f"a tile's side must be a whole number from {MIN_SIDE}, not {tile!r}")
+    is_side = isinstance(tile, Integral) and int(tile) >= MIN_SIDE
+    if not (is_side or tile is None or isinstance(tile, bool)):
+        raise InputError(f"a tile's side must be a whole number from {MIN_SIDE}, not {tile!r}")
 
 
 class Tiling:
