@@ -82,9 +82,14 @@ def test_tiles_are_not_copies():
     assert all(view.base is image for view in views_of(image, windows_of((400, 300), 100)))
 
 
-def test_overlapping_objects_of_one_class_stay_apart_across_seams():
-    crowd = found(*[(60 + 9 * n, 70 + n, 120 + 9 * n, 130 + n, 0.9, 0) for n in range(8)])
-    assert rows_of(stitched(windows_of((275, 275), 100), crowd, found())) == rows_of(crowd)
+@quick
+@given(st.permutations(range(8)))
+def test_overlapping_objects_of_one_class_stay_apart_across_seams(order):
+    crowd = found(*[(60 + 9 * n, 70 + n, 120 + 9 * n, 130 + n, 0.9, 0) for n in order])
+    windows = windows_of((275, 275), 100)
+    by_view = [seen_in(window, crowd) for window in windows[:-1]]
+    by_view[0] = by_view[0].select(slice(None, None, -1))  # so that their order tells nothing
+    assert rows_of(stitch(windows, [*by_view, found()])[0]) == rows_of(crowd)
 
 
 @pytest.mark.parametrize(

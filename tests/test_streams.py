@@ -30,6 +30,7 @@ from dab_mm.commands.track_files import TrackFiles
 from dab_mm.data import live, urls
 from dab_mm.data.footage import open_footage
 from dab_mm.data.mot_file import read_rows
+from dab_mm.inference.tiles import Tiling
 
 pytestmark = pytest.mark.filterwarnings("ignore:The demuxer did not use")
 
@@ -40,7 +41,7 @@ FRAGMENTS = dict(movflags="frag_every_frame+empty_moov")
 class FakeTracker:
     """In `Tracker`'s place. It starts new tracks in each frame, and notes what it was given."""
 
-    can_explain, classes = False, ("car",)
+    can_explain, classes, tiling = False, ("car",), Tiling(None, None, None, None)
 
     def __init__(self):
         self.before_update, self.reported_labels, self.count = lambda: None, [0], 1

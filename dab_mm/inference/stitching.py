@@ -62,7 +62,9 @@ def _compare_views(found: _Sightings, windows: np.ndarray) -> tuple[np.ndarray, 
         ious = shared / (_areas(our_parts)[:, None] + _areas(their_parts) - shared)
         rows, columns = (ious > MIN_IOU).nonzero()
         links.append(np.column_stack([ours[rows], theirs[columns]]))
-        strengths.append(ious[rows, columns] * scores[links[-1]].min(1))
+        # Diagonal tiles share only a corner, which any large box fills, so their links come last.
+        is_corner = (_sides(region) < _sides(windows[0])).all()
+        strengths.append(ious[rows, columns] * scores[links[-1]].min(1) - is_corner)
 
         for pieces, others, overlaps in (ours, theirs, shared), (theirs, ours, shared.T):
             is_inside = overlaps > MIN_COVERED_SHARE * areas[pieces, None]
@@ -72,7 +74,8 @@ def _compare_views(found: _Sightings, windows: np.ndarray) -> tuple[np.ndarray, 
         for pieces, tile in (ours, other_view), (theirs, view):
             if tile != whole_view:
                 is_superseded[pieces] |= ~_cut_edges(boxes[pieces], windows, tile).any(1)
-    return np.concatenate(links)[np.argsort(-np.concatenate(strengths))], is_superseded
+    order = np.argsort(-np.concatenate(strengths), kind="stable")
+    return np.concatenate(links)[order], is_superseded
 
 
 def _overlapping_pairs(windows: np.ndarray) -> Iterator[tuple[int, int]]:
