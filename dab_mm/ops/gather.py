@@ -68,7 +68,9 @@ def sum_samples(
     total: Any = 0
     for level, size, grid, share in zip(levels, sizes, grids, shares, strict=True):
         image = level.reshape(batch * groups, channels, *size)
-        total = total + (F.grid_sample(image, grid, align_corners=False) * share).sum(-1)
+        samples = F.grid_sample(image, grid, align_corners=False) * share
+        # Summing an axis of one point took OpenVINO a third of an exported TransCenter's time.
+        total = total + (samples.squeeze(-1) if samples.shape[-1] == 1 else samples.sum(-1))
     return total.reshape(batch, groups, channels, points.shape[1]).permute(0, 3, 1, 2)
 
 
