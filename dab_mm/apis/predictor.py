@@ -104,7 +104,7 @@ def _open_to_track(export: Export, load: NetworkLoader, short_side: int | None) 
     from dab_mm.exported.transcenter import ExportedTransCenter  # a detector starts without SciPy
 
     if not (appearance := export.description.appearance):
-        lacking = "appearance and its own settings" if export.is_tracker else "appearance"
+        lacking = "appearance or its own settings" if export.is_tracker else "appearance"
         message = f"{export.path}: is an older export, so it tracks without {lacking}"
         log(f"{message}. Export its checkpoint again to get the same tracks", WARNING)
     if export.is_tracker:

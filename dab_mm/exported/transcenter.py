@@ -29,7 +29,7 @@ class _Previous(NamedTuple):
 
 
 class ExportedTransCenter:
-    """A `Predictor` of any version. It is the models' `predict`, on the file's dense maps."""
+    """A `FrameTracker` of any version. It takes the models' own steps, on the file's whole maps."""
 
     is_tracker = True
     is_on_cpu = True
@@ -62,22 +62,15 @@ class ExportedTransCenter:
         images, padding, placement = self._prepare(image)
         if not self._frame_counter.advance(frame_id):  # a clip's first frame is paired with itself
             self._previous = _Previous(images, np.zeros(0, int), centres.NO_BOXES, None)
-        previous = self._previous
-        told = self._tracks_as_inputs(placement.to_input(previous.corners), padding.shape[1:])
-        inputs = dict(images=images, previous_images=previous.images, padding=padding, **told)
-        outputs = {name: batch[0] for name, batch in self._network(inputs).items()}
+        previous_corners = placement.to_input(self._previous.corners)
+        of_tracks = self._tracks_as_inputs(previous_corners, padding.shape[1:])
+        inputs = dict(images=images, previous_images=self._previous.images, padding=padding)
+        outputs = {name: batch[0] for name, batch in self._network(inputs | of_tracks).items()}
 
-        frame = self._detect(outputs, placement, image, padding.shape[1:])
+        frame = self._detect(outputs, placement, image, frame_rate)
         if not self._is_v1:
-            moved = (told["previous_centres"][0] + outputs["displacement"])[: len(previous.ids)]
-            require_finite(moved)
-            shifts = centres.shifts_to(moved, previous.corners, placement)
-            frame = replace(
-                frame,
-                track_displacements=dict(zip(previous.ids.tolist(), shifts, strict=True)),
-                previous_centres=centres.centres_of(previous.corners),
-            )
-        frame = replace(frame, frame_rate=frame_rate)
+            moved_cells = of_tracks["previous_centres"][0] + outputs["displacement"]
+            frame = self._with_tracks_moved(frame, moved_cells, placement)
         tracks = self.tracker.update(frame, frame_id)
         level = outputs[self._queries.level] if self._queries else None
         self._previous = _Previous(images, tracks.ids.copy(), tracks.boxes.copy(), level)
@@ -92,8 +85,10 @@ class ExportedTransCenter:
         padding[:, top:bottom, left:right] = False
         return images, padding, placement
 
-    def _tracks_as_inputs(self, corners: np.ndarray, input_shape: centres.Shape) -> Arrays:
-        """What the network is told of the previous frame's tracks, at `corners` [N, 4] in it."""
+    def _tracks_as_inputs(
+        self, corners: np.ndarray, input_shape: centres.Shape
+    ) -> dict[str, np.ndarray]:
+        """What the network is told of the last tracks, at `corners` [N, 4] in its input."""
         map_shape = self._tracking.map_shape(input_shape)
         if self._is_v1:
             return dict(previous_heatmap=centres.heatmap_of(corners, map_shape)[None])
@@ -109,12 +104,20 @@ class ExportedTransCenter:
             inputs[self._queries.features] = sample_map(level, points).T[None].copy()
         return inputs
 
+    def _with_tracks_moved(
+        self, frame: Frame, moved_cells: np.ndarray, placement: FramePlacement
+    ) -> Frame:
+        """Version 2 says that the previous frame's tracks are now at `moved_cells` [N, 2]."""
+        require_finite(moved_cells)
+        ids, corners = self._previous.ids.tolist(), self._previous.corners
+        shifts = centres.shifts_to(moved_cells[: len(ids)], corners, placement)
+        by_id = dict(zip(ids, shifts, strict=True))
+        return replace(
+            frame, track_displacements=by_id, previous_centres=centres.centres_of(corners)
+        )
+
     def _detect(
-        self,
-        outputs: Arrays,
-        placement: FramePlacement,
-        image: np.ndarray,
-        input_shape: centres.Shape,
+        self, outputs: Arrays, placement: FramePlacement, image: np.ndarray, frame_rate: float
     ) -> Frame:
         """The objects at the heatmap's peaks."""
         test_cfg, logits = self._tracking.test_cfg, outputs["heatmap_logits"]
@@ -146,4 +149,5 @@ class ExportedTransCenter:
             heatmap=centres.frame_heatmap(logits, placement),
             image=image,
             size=size,
+            frame_rate=frame_rate,
         )

@@ -77,7 +77,8 @@ def in_pixels(shape: Shape) -> Shape:
 def frame_heatmap(logits: np.ndarray, placement: FramePlacement) -> np.ndarray:
     """The best score of any class in `logits` [C, h, w], at the cells that show the frame."""
     left, top, right, bottom = (edge // STRIDE for edge in placement.box)
-    return sigmoid(logits[:, top : bottom + 1, left : right + 1].max(0))
+    best = logits[:, top : bottom + 1, left : right + 1].max(0)
+    return (1 + np.tanh(best / 2)) / 2  # a quick sigmoid, which is precise enough for a picture
 
 
 def heatmap_of(corners: np.ndarray, shape: Shape) -> np.ndarray:

@@ -184,10 +184,8 @@ class TransCenter(BaseTransCenter, Network):
         outputs = self._read_cells(cells, detection_map, tracking_map, previous_heatmap[None])
         corners, previous_cells, embeddings = finite_arrays(frame, *outputs)
         corners = placement.to_frame(corners)
-        displacements = shifts_to(previous_cells, corners, placement)
-        tracks = self._track(
-            frame, peaks, corners, embeddings=embeddings, displacements=displacements
-        )
+        shifts = shifts_to(previous_cells, corners, placement)
+        tracks = self._track(frame, peaks, corners, embeddings=embeddings, displacements=shifts)
         return _PreviousFrame(memory, tracks.bboxes.numpy().copy())
 
     def _maps(
