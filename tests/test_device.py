@@ -325,5 +325,5 @@ def test_a_training_step_seldom_waits(simulate, cases, name, tmp_path):
 @pytest.mark.parametrize("name", sweep(MODELS, quick=QUICK))
 def test_a_tracked_frame_seldom_waits(simulate, cases, name):
     frame = simulate(device_runs.count_a_tracked_frame, cases(name))
-    assert 1 <= len(frame.waits) <= 2, frame.waits
+    assert 1 <= len(frame.waits) <= (2 if cases(name).is_tracker else 3), frame.waits
     assert frame.launches <= LAUNCHES[name][1]

@@ -17,6 +17,7 @@ from dab_mm.commands.describing import describe
 from dab_mm.data.images import read_image
 from dab_mm.exported.description import Description
 from dab_mm.exported.reading import Export
+from dab_mm.inference.centres import TEST_CFG
 
 RUNTIMES = ["openvino", "onnxruntime"]
 DETECTOR = "dab_detr_finetune"
@@ -134,13 +135,15 @@ def test_an_older_detector_tracks_without_appearance(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["transcenter_demo", "transcenter_finetune"])
-def test_an_older_transcenter_finds_the_same_objects(name, checkpoints, exports, clip, tmp_path):
+def test_an_older_transcenter_finds_the_same_objects(
+    name, checkpoints, exports, clip, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(TEST_CFG, "score_thr", 0.0)  # an untrained heatmap is low everywhere
     old = Tracker(as_first_exported(exports(name), tmp_path), score_thr=0)
     checkpoint = Tracker(checkpoints(name))
     for image in clip:
         found, expected = old.update(image), checkpoint.update(image).frame
-        is_kept = expected.scores >= 0.1  # the usual `test_cfg.score_thr`
-        assert_allclose(found.frame.corners[: is_kept.sum()], expected.corners[is_kept], atol=0.01)
+        assert_allclose(found.frame.corners[: len(expected.scores)], expected.corners, atol=0.01)
         assert len(found) and found.frame.embeddings is None
 
 
