@@ -3,7 +3,7 @@
     python benchmarks/runtimes.py MODEL.onnx PICTURE [--cpu-time]
 
 The steady times of dab-mm include resizing and decoding. Bare OpenVINO is compiled for the one
-shape, and is handed its input ready.
+shape, and is handed the same input ready. The model must have COCO's size, as DETR does.
 """
 
 import os
@@ -18,6 +18,7 @@ import numpy as np
 
 import dab_mm
 from dab_mm.compat.telemetry import import_without_telemetry
+from dab_mm.exported.reading import read_export
 from dab_mm.exported.runtimes import RUNTIMES
 
 CALLS = {(240, 320): 31, (800, 1216): 5}  # by height and width
@@ -37,10 +38,10 @@ def start_up(model: str, picture: str, runtime: str) -> str:
     return f"{seconds:.2f} s, {cpu_seconds:.2f} s of CPU, {usage.ru_maxrss // 1024} MB"
 
 
-def bare_openvino(model: str, shape: tuple[int, int]) -> Callable:
-    inputs = dict(
-        images=np.random.randn(1, 3, *shape).astype(np.float32), padding=np.zeros((1, *shape), bool)
-    )
+def bare_openvino(model: str, image: np.ndarray) -> Callable:
+    preprocessing = read_export(model).description.preprocessing
+    images, padding = preprocessing.padded([preprocessing.normalised(image)])
+    inputs = dict(images=images, padding=padding)
     core = import_without_telemetry("openvino").Core()
     network = core.read_model(model)
     network.reshape({name: list(x.shape) for name, x in inputs.items()})
@@ -51,7 +52,7 @@ def bare_openvino(model: str, shape: tuple[int, int]) -> Callable:
 
 def steady(model: str, shape: tuple[int, int], clock: Callable[[], float]) -> str:
     image = np.random.randint(0, 256, (*shape, 3), np.uint8)
-    contenders = {"bare OpenVINO": bare_openvino(model, shape)}
+    contenders = {"bare OpenVINO": bare_openvino(model, image)}
     for runtime in RUNTIMES:
         detector = dab_mm.Detector(model, short_side=shape[0], runtime=runtime)
         contenders[runtime] = partial(detector, image)
