@@ -1,18 +1,21 @@
 """PyAV, imported at its first use, and what differs between its releases."""
 
 import warnings
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import av
 else:
+    # A collected generator asks for PyAV's errors, and Python 3.10 can't import in a finaliser.
+    _import_once = cache(import_module)
 
     class _LazyPyAV:
         """Pictures don't need FFmpeg. Before Python 3.12, `LazyLoader` is unsafe in threads."""
 
         def __getattr__(self, name: str) -> Any:
-            return getattr(import_module("av"), name)
+            return getattr(_import_once("av"), name)
 
     av = _LazyPyAV()
 
