@@ -49,7 +49,7 @@ def _compare_views(found: _Sightings, windows: np.ndarray) -> tuple[np.ndarray, 
     whether another view had a better look at its place.
     """
     boxes, scores, labels, views = found
-    areas, whole_view = _areas(boxes), len(windows) - 1
+    whole_view = len(windows) - 1
     is_small = (_sides(boxes) <= SMALL_SIDE * _sides(windows[0])).all(1)
     is_superseded = is_small & (views == whole_view)
     links, strengths = [], []
@@ -66,16 +66,24 @@ def _compare_views(found: _Sightings, windows: np.ndarray) -> tuple[np.ndarray, 
         is_corner = (_sides(region) < _sides(windows[0])).all()
         strengths.append(ious[rows, columns] * scores[links[-1]].min(1) - is_corner)
 
-        for pieces, others, overlaps in (ours, theirs, shared), (theirs, ours, shared.T):
-            is_inside = overlaps > MIN_COVERED_SHARE * areas[pieces, None]
-            is_larger = areas[others] > areas[pieces, None]
-            is_credible = scores[others] >= MIN_SCORE_RATIO * scores[pieces, None]
-            is_superseded[pieces] |= (is_inside & is_larger & is_credible).any(1)
+        is_superseded[ours] |= _lie_in_larger_boxes(found, ours, theirs, shared)
+        is_superseded[theirs] |= _lie_in_larger_boxes(found, theirs, ours, shared.T)
         for pieces, tile in (ours, other_view), (theirs, view):
-            if tile != whole_view:
+            if tile != whole_view:  # it supersedes what it shows uncut
                 is_superseded[pieces] |= ~_cut_edges(boxes[pieces], windows, tile).any(1)
     order = np.argsort(-np.concatenate(strengths), kind="stable")
     return np.concatenate(links)[order], is_superseded
+
+
+def _lie_in_larger_boxes(
+    found: _Sightings, pieces: np.ndarray, others: np.ndarray, shared: np.ndarray
+) -> np.ndarray:
+    """A mask [A] of the `pieces` [A], from the areas [A, B] that they share with `others` [B]."""
+    areas = _areas(found.boxes[pieces, None])
+    is_inside = shared > MIN_COVERED_SHARE * areas
+    is_larger = _areas(found.boxes[others]) > areas
+    is_credible = found.scores[others] >= MIN_SCORE_RATIO * found.scores[pieces, None]
+    return (is_inside & is_larger & is_credible).any(1)
 
 
 def _overlapping_pairs(windows: np.ndarray) -> Iterator[tuple[int, int]]:
