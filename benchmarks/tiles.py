@@ -24,6 +24,7 @@ from dab_mm import Detector
 
 WIDTH, HEIGHT, GREY = 4000, 3000, 114
 MAX_INDENT, MAX_GAP = 100, 20  # drawn at random, so that no image lines up with the tiles
+SLICER_SIDE = 640  # its default
 OVERLAPS = (1 / 8, 1 / 4)  # of a tile's sides
 MERGES = list(
     product(
@@ -110,6 +111,7 @@ def main() -> None:
     searches = {
         "Untiled": untiled,
         "`tile=True`, {}x{}".format(*tile_size): as_search(tiled),
+        f"`tile={SLICER_SIDE}`": as_search(Detector(options.checkpoint, tile=SLICER_SIDE)),
         "The slicer's defaults": sv.InferenceSlicer(untiled),
     }
     for share in options.overlaps:

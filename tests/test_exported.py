@@ -112,6 +112,13 @@ def native_copy(checkpoint, cfg, folder):
     return folder / "copy.pth"
 
 
+def test_it_keeps_the_size_of_the_training_images(checkpoints, edited):
+    model = load_model(checkpoints(NAME))
+    model.training_image_size = (4000, 3000)
+    detector = Detector(edited(**describe(model).to_metadata()), tile=True)
+    assert detector.tiling.tile_size == (4000, 3000)
+
+
 def test_a_short_side_scales_the_long_side_too(checkpoints, exports):
     for source, runtime in ((checkpoints(NAME), None), (exports(NAME), "onnxruntime")):
         predictor = open_predictor(source, short_side=128, runtime=runtime)
