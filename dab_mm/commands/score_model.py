@@ -113,7 +113,6 @@ def _track_and_score(
     if others := [path.name for path in sequences if path not in labelled]:
         account.note(f"There is no ground truth for {some_of(others)}, so that was not tracked.")
     with TemporaryDirectory() as folder:
-        settings = dict(config=None, device=None, precision="fp32") | settings
         sources = list(map(str, labelled))
         outcome = track(sources, Path(folder), False, False, None, model, **settings)
         for fault in outcome.faults:
