@@ -62,12 +62,10 @@ def require_opencv() -> None:
 
 
 def import_trackeval() -> ModuleType:
-    """TrackEval demands NumPy 2 and the OpenCV with windows, so dab-mm can't require it."""
+    """TrackEval would bring NumPy 2 and replace a headless OpenCV, so dab-mm can't require it."""
     if not find_spec("trackeval"):
-        raise InputError(
-            "scoring tracks needs TrackEval: pip install trackeval, or, to stay on NumPy 1, "
-            "pip install trackeval==1.0.0. Beside a headless OpenCV, which those would replace, "
-            "pip install --no-deps trackeval tabulate"
-        )
+        beside_stack = "trackeval, or, to stay on NumPy 1, pip install trackeval==1.0.0"
+        packages = beside_stack if find_spec("mmcv") else "--no-deps trackeval tabulate"
+        raise InputError(f"scoring tracks needs TrackEval: pip install {packages}")
     with redirect_stdout(None):  # it reports data sets that it can't import
         return import_module("trackeval")
