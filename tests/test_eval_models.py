@@ -48,6 +48,17 @@ def test_a_detector_scores_as_its_detections_do(detector, searched, tmp_path, ca
     assert (tmp_path / "worst_01.jpg").exists()
 
 
+def test_tiles_are_searched_and_counted(detector, searched, tmp_path):
+    truth = json.loads((searched / "val.json").read_text())
+    image = truth["images"][0]
+    boxes = [box for box in truth["annotations"] if box["image_id"] == image["id"]]
+    (tmp_path / "val.json").write_text(json.dumps(truth | dict(images=[image], annotations=boxes)))
+    shutil.copy(searched / image["file_name"], tmp_path)
+    side = image["width"] * 3 // 4
+    scores = dab_mm.evaluate(tmp_path / "val.json", detector, tile=side)
+    assert f"Images larger than a tile of {side}x{side}: 1." in scores["notes"]
+
+
 def test_images_that_cannot_be_read_are_counted(detector, searched, tmp_path):
     truth = shutil.copytree(searched, tmp_path / "copy") / "val.json"
     truth.with_name("val_0.png").write_bytes(b"damaged")

@@ -1,6 +1,6 @@
 """Running a model on the images or the sequences of the ground truth, to score it."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from dab_mm.apis.detector import Detector
 from dab_mm.apis.results import Detections
+from dab_mm.commands.outcome import size_lines
 from dab_mm.commands.score_detections import score_detections
 from dab_mm.commands.score_tracks import score_tracks, scored_sequences
 from dab_mm.commands.track import track
@@ -23,6 +24,7 @@ from dab_mm.data.splits import read_truth
 from dab_mm.errors import InputError, some_of
 from dab_mm.evaluation.joined_detections import DetectionFile, joined_rows
 from dab_mm.evaluation.joining import Account, Boxes, join_classes
+from dab_mm.inference.resizing import Size, size_of
 
 
 def score_model(
@@ -36,10 +38,8 @@ def score_model(
     """`settings` are `Tracker`'s if the truth is of tracks, and else `Detector`'s."""
     truth = _with_its_frames(truth)
     if not (sequences := scored_sequences(truth)):
-        find = partial(_detect, model, **settings)
-        return score_detections(
-            read_truth(truth, val_share), model, find, max_detections, report_dir
-        )
+        labels, find = read_truth(truth, val_share), partial(_detect, model, **settings)
+        return score_detections(labels, model, find, max_detections, report_dir)
     if report_dir:
         raise InputError(f"{truth}: a report is made for detections, and not for tracks")
     return _track_and_score(truth, sequences, model, **settings)
@@ -55,15 +55,19 @@ def _detect(model: str, truth: CocoFile, account: Account, **settings: Any) -> n
         raise InputError(f"{model} doesn't fit {truth.path}: {error}") from error
 
     faults: list[InputError] = []
+    sizes: Counter[Size] = Counter()
     images, places, columns = {}, [], []
     for image_id, found in _search_images(detector, truth, faults):
         images[image_id] = image_id
+        sizes[size_of(found.image)] += 1
         places += [image_id] * len(found)
         columns.append((found.boxes, found.scores, found.labels))
     if not images:
         raise InputError(f"{truth.path}: none of its images can be read: {some_of(faults, 1)}")
     if faults:
         account.note(f"{len(faults)} of the images could not be read, such as {faults[0]}")
+    for line in size_lines(detector.tiling, sizes, "Images").strip().splitlines():
+        account.note(line)
 
     corners, scores, labels = map(np.concatenate, zip(*columns, strict=True))
     boxes = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
