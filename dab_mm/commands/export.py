@@ -1,6 +1,5 @@
 """``dab-mm export``: writing a model as ONNX, and checking the file against PyTorch."""
 
-from importlib.util import find_spec
 from logging import WARNING
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,8 @@ from dab_mm.apis.export import WithInnerTensors, graph_of
 from dab_mm.apis.models import load_model
 from dab_mm.commands.describing import describe
 from dab_mm.compat.onnx_export import export_onnx
-from dab_mm.compat.telemetry import import_without_telemetry, switch_off_telemetry
+from dab_mm.compat.onnx_packages import require_export_packages
+from dab_mm.compat.telemetry import import_without_telemetry
 from dab_mm.detection.detector import TransformerDetector
 from dab_mm.errors import InputError, some_of
 from dab_mm.log import log
@@ -31,9 +31,7 @@ def export(checkpoint: str, out: Path, config: str | None = None) -> float:
 
 
 def _write_and_check(checkpoint: str, out: Path, config: str | None) -> float:
-    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise InputError("exporting needs more packages: pip install onnx onnxruntime onnxscript")
-    switch_off_telemetry()  # the exporter may import ONNX Runtime
+    require_export_packages()
     model = load_model(checkpoint, config, device="cpu")
     if not isinstance(model, TransformerDetector | TransCenter | TransCenterV2):
         raise InputError(f"{checkpoint}: its {type(model).__name__} is not one of dab-mm's models")

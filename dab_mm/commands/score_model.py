@@ -38,14 +38,14 @@ def score_model(
     """`settings` are `Tracker`'s if the truth is of tracks, and else `Detector`'s."""
     truth = _with_its_frames(truth)
     if not (sequences := scored_sequences(truth)):
-        labels, find = read_truth(truth, val_share), partial(_detect, model, **settings)
+        labels, find = read_truth(truth, val_share), partial(detected_rows, model, **settings)
         return score_detections(labels, model, find, max_detections, report_dir)
     if report_dir:
         raise InputError(f"{truth}: a report is made for detections, and not for tracks")
     return _track_and_score(truth, sequences, model, **settings)
 
 
-def _detect(model: str, truth: CocoFile, account: Account, **settings: Any) -> np.ndarray:
+def detected_rows(model: str, truth: CocoFile, account: Account, **settings: Any) -> np.ndarray:
     """The rows that `joined_detections` would give for a file of the model's detections."""
     detector = Detector(model, **settings)
     names = {label: detector.classes[label] for label in detector.reported_labels}
