@@ -121,11 +121,11 @@ def test_what_a_closer_look_does_not_confirm_is_dropped():
     ("limits", "training_size", "short_side", "tile_size"),
     [
         (SMALL, (1920, 1080), None, (1920, 1080)),
-        (SMALL, (128, 96), None, SMALL),
+        (SMALL, (128, 96), None, (128, 96)),
         (SMALL, None, None, (640, 480)),
-        (SMALL, (640, 480), 720, (960, 720)),
+        (SMALL, (640, 480), 720, (640, 480)),
         ((64, 48), None, None, (128, 96)),
-        (LARGE, None, None, LARGE),
+        (LARGE, None, None, (640, 480)),
         (None, None, None, (640, 480)),
     ],
 )

@@ -49,10 +49,8 @@ class Tiling:
         self._usual_shrinkage = max(1, _shrinkage(usual_size, limits))
         self.limits = scaled(limits, short_side / limits[1]) if short_side else limits
         self.tile_size: Size | None = None
-        if tile is True:  # enlarging a tile would cost time and show nothing new
-            self.tile_size = usual_size if _shrinkage(usual_size, self.limits) > 1 else self.limits
-        elif tile:
-            self.tile_size = int(tile), int(tile)
+        if tile:
+            self.tile_size = usual_size if tile is True else (int(tile), int(tile))
 
     def windows(self, size: Size) -> np.ndarray:
         """The corners [V, 4] of any tiles, and last those of the whole image."""
@@ -94,7 +92,8 @@ def _starts(length: int, side: int) -> list[int]:
 
 
 def _assumed_image_size(limits: Size) -> Size:
-    return scaled(limits, min(_shrinkage(ASSUMED_IMAGE_SIZE, limits), MAX_ASSUMED_SHRINKAGE))
+    factor = MAX_ASSUMED_SHRINKAGE / _shrinkage(ASSUMED_IMAGE_SIZE, limits)
+    return scaled(ASSUMED_IMAGE_SIZE, min(1, factor))
 
 
 def _shrinkage(size: Size, limits: Size) -> float:
