@@ -57,6 +57,7 @@ def brief_runs(checkpoints, monkeypatch):
             "docs/transcenter",
             "docs/large_pictures",
             pytest.param("docs/export", marks=needs_onnx),
+            pytest.param("docs/int8", marks=[needs_onnx, pytest.mark.slow]),
         ),
     ],
 )
