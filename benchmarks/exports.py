@@ -24,6 +24,8 @@ def rows(folder: Path) -> Iterator[Row]:
                 OURS: partial(_in_float, case, folder),
                 "OpenVINO": partial(detectors.in_openvino, case, folder),
             }
+            if not bfloat16:
+                contenders["ours on ONNX Runtime"] = partial(_in_float, case, folder, "onnxruntime")
             yield Row(f"Exported {case.name}", contenders, tolerance=5e-2 if bfloat16 else 1e-4)
         case = Case(DAB, False, 1, size)
         contenders = {
@@ -37,9 +39,9 @@ def _image(case: Case, step: int) -> np.ndarray:
     return draw_batch(case, step)["inputs"][0].permute(1, 2, 0).contiguous().numpy()
 
 
-def _steps(case: Case, path: Path) -> Steps:
+def _steps(case: Case, path: Path, runtime: str | None = None) -> Steps:
     precision = "bf16" if case.bfloat16 else "fp32"
-    detector = Detector(path, precision=precision, short_side=min(case.size))
+    detector = Detector(path, precision=precision, short_side=min(case.size), runtime=runtime)
 
     def step(image: np.ndarray) -> Outputs:
         return [torch.from_numpy(detector(image).scores[None, :COMPARED])]
@@ -47,8 +49,8 @@ def _steps(case: Case, path: Path) -> Steps:
     return (partial(step, _image(case, number)) for number in count())
 
 
-def _in_float(case: Case, folder: Path) -> Steps:
-    return _steps(case, exported(case.model, folder))
+def _in_float(case: Case, folder: Path, runtime: str | None = None) -> Steps:
+    return _steps(case, exported(case.model, folder), runtime)
 
 
 def _quantise(source: Path, out: Path, case: Case) -> None:

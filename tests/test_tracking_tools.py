@@ -76,6 +76,7 @@ def test_tool_api_and_mmdetection_agree_and_every_frame_is_drawn(trained, moving
     for clip, load in zip("cdc", (str, mmcv.imread, Image.open), strict=True):
         results = read_rows(tmp_path / f"results/{clip}.txt")
         tracker.reset()
+        tracker.skip(10)  # more than the last clip had, which must still be forgotten
         for index, path in enumerate(images_in(moving_shapes / f"val/{clip}/img1")):
             tracks, rows = tracker.update(load(path)), in_frame(results, index + 1)
             assert len(tracks) and tracks.ids.tolist() == rows["id"].tolist()

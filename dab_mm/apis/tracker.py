@@ -82,7 +82,8 @@ class Tracker:
 
     def skip(self, num_frames: int) -> None:
         """Say that frames are missing here, so that objects are expected to have moved further."""
-        self._frame_id += num_frames
+        if self._frame_id:  # a clip starts at the frame with id 0, whatever came before it
+            self._frame_id += num_frames
 
     def update(self, frame: ImageSource) -> Tracks:
         """Track the next frame: a file or its bytes, a PIL image, or a BGR array [H, W, 3]."""
