@@ -104,7 +104,7 @@ def rows(folder: Path, cases: list[Case] = CASES) -> Iterator[Row]:
             case.name,
             {name: partial(steps, case, folder) for name, steps in {OURS: ours, **peers}.items()},
             steps=3 if is_slow or case.training or case.batch_size > 1 else 7,
-            warm_up=1 if is_slow else 2,
+            warm_up=1 if is_slow or case.training or case.batch_size > 1 else 2,
             tolerance=5e-2 if case.bfloat16 else 1e-4,
             floor=(torch.bfloat16 if case.bfloat16 else torch.float32) if has_floor else None,
         )

@@ -28,6 +28,7 @@ from torch import Tensor
 from dab_mm.ops.linear import linear
 
 OURS = "dab-mm"
+MIN_STEPS, SECONDS_A_ROW = 2, 30  # after both, a slow row skips its other steps
 
 Outputs = list[Tensor] | None  # None where there is nothing to compare
 Steps = Iterator[Callable[[], Outputs]]  # what happens between two calls is not timed
@@ -119,7 +120,10 @@ def measure(row: Row, steps: int | None) -> str:
     seconds: dict[str, list[float]] = {name: [] for name in row.contenders}
     with ExitStack() as stack:
         processes = {name: stack.enter_context(_new_process()) for name in row.contenders}
-        for _ in range(row.warm_up + (steps or row.steps)):
+        for step in range(-row.warm_up, steps or row.steps):
+            spent = sum(sum(times[row.warm_up :]) for times in seconds.values())
+            if not steps and step >= MIN_STEPS and spent > SECONDS_A_ROW:
+                break
             outputs = {}
             for name, process in processes.items():
                 elapsed, outputs[name] = process.submit(_step, row.contenders[name]).result()
