@@ -27,7 +27,7 @@ test-slow: .venv/.installed-dev
 
 # torch 2.1, NumPy 1 and compiled mmcv, from conda-forge.
 test-classic: $(CLASSIC)/.installed
-	$(CLASSIC)/bin/python -m pytest -p no:cacheprovider
+	$(CLASSIC)/bin/python -m pytest -p no:cacheprovider -m 'not slow and not current_stack'
 
 benchmark: .venv/.installed-dev
 	$(BIN)/python benchmarks/speed.py

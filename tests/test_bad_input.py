@@ -70,6 +70,7 @@ def test_all_faults_are_reported_together_before_training(shapes, tmp_path):
     assert "val.json has no class circle" in classes
 
 
+@pytest.mark.current_stack
 def test_a_workers_error_is_one_line(checkpoints, shapes, tmp_path, monkeypatch):
     # As if the image was damaged after the check.
     monkeypatch.setattr("dab_mm.data.coco_dataset.require_images", lambda *_: None)

@@ -56,6 +56,7 @@ def test_steps_are_timed_by_the_clock(shapes, monkeypatch):
     assert cfg.param_scheduler[-1].type == "CosineAnnealingLR"
 
 
+@pytest.mark.current_stack
 def test_a_timed_run_resumes_and_repeats(checkpoints, shapes, tmp_path, monkeypatch):
     step_times = iter([3.0, 3.0])  # a third timing would fail
     monkeypatch.setattr(preparing, "time_run", lambda *_: Timing(1, next(step_times), 0.1))

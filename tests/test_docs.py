@@ -61,6 +61,7 @@ def brief_runs(checkpoints, monkeypatch):
         ),
     ],
 )
+@pytest.mark.current_stack
 @pytest.mark.usefixtures("forgetting_parts")
 def test_examples_run(page, checkpoints, shapes, moving_shapes, request, tmp_path, monkeypatch):
     """On small stand-ins for the files that they name."""

@@ -191,6 +191,7 @@ for check in test_kernels.CHECKS:
     subprocess.run([sys.executable, "-c", script], env=os.environ | environment, check=True)
 
 
+@pytest.mark.current_stack
 def test_the_other_vector_width(tmp_path):
     """The other tests run with this CPU's width, and have left its code in the cache."""
     if blocks.LANES == 64:

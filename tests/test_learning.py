@@ -9,6 +9,8 @@ import io
 import json
 from contextlib import redirect_stdout
 
+import pytest
+
 from dab_mm.cli import main
 from dab_mm.data.shapes import write_moving_shapes, write_shapes
 
@@ -44,6 +46,7 @@ def scores(truth, results):
     return json.loads(printed.getvalue())
 
 
+@pytest.mark.current_stack
 def test_a_detector_learns(tmp_path):
     write_shapes(data := tmp_path / "data", "train", 4, seed=0)
 
@@ -56,6 +59,7 @@ def test_a_detector_learns(tmp_path):
     assert scores_after(DETECTOR, tmp_path / "trained")["AP"] > 40
 
 
+@pytest.mark.current_stack
 def test_a_tracker_learns(tmp_path):
     data = tmp_path / "data"
     for split in ("train", "val"):  # without val/, half of the clip would be held out

@@ -98,9 +98,8 @@ MOMENTS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "recipe", [DETECTOR, pytest.param("transcenter_finetune", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", [DETECTOR, "transcenter_finetune"])
 def test_twenty_kills_change_nothing(recipe, request, known_scores, tmp_path):
     data = request.getfixturevalue("shapes" if recipe == DETECTOR else "moving_shapes")
 

@@ -364,12 +364,14 @@ assert backends._reported == {{backends.Backend.NUMBA}}
 """
 
 
+@pytest.mark.current_stack
 def test_parity_needs_neither_the_kernels_nor_numba(tmp_path):
     copy_of_package(tmp_path)
     output = python(PARITY.format(root=str(ROOT)), tmp_path)
     assert output.count("2 passed") == 2
 
 
+@pytest.mark.current_stack
 def test_a_read_only_package_and_home(tmp_path):
     """Files stand where the caches' folders would go, which stops the superuser too."""
     copy_of_package(tmp_path)

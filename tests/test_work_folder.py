@@ -109,6 +109,7 @@ NAMES = [
 @example(False, {f"{RECIPE}.py", "training.png", "iter_1.pth", "earlier_run_1"}, "text", True)
 @example(True, {"results/c.txt", "transcenter_finetune.py", ".draft-1/notes.txt"}, "text", False)
 @example(False, {"best.pth", "out.pkl"}, "checkpoint", True)
+@pytest.mark.current_stack
 def test_the_users_files_stay_as_they_are(
     finished, shapes, moving_shapes, tmp_path_factory, tracks, names, kind, after_a_run
 ):
