@@ -28,6 +28,7 @@ from torch import Tensor
 from dab_mm.ops.linear import linear
 
 OURS = "dab-mm"
+SETTLING_SECONDS = 0.2  # a contender's threads keep spinning for a while after its turn
 MIN_STEPS, SECONDS_A_ROW = 2, 30  # after both, a slow row skips its other steps
 
 Outputs = list[Tensor] | None  # None where there is nothing to compare
@@ -126,6 +127,7 @@ def measure(row: Row, steps: int | None) -> str:
                 break
             outputs = {}
             for name, process in processes.items():
+                time.sleep(SETTLING_SECONDS)
                 elapsed, outputs[name] = process.submit(_step, row.contenders[name]).result()
                 seconds[name].append(elapsed)
             _require_agreement(row, outputs)

@@ -23,6 +23,7 @@ from dab_mm.data.images import picture_name
 from dab_mm.data.media import open_media
 from dab_mm.errors import InputError
 from dab_mm.exported.reading import is_export
+from dab_mm.exported.runtimes import runtime_for
 from dab_mm.inference.resizing import Size, size_of
 from dab_mm.outputs import Outputs, digest_of, numbered
 from dab_mm.visualization import EXPLANATIONS
@@ -53,6 +54,9 @@ def detect(
     inputs = find_inputs(given)
     outputs = Outputs(out, "dab-mm detect", *given)
     outputs.claim(DETECTIONS_FILE)
+    total = len(inputs.files) if all(map(format_by_name, inputs.files)) else None
+    if total and is_export(settings["checkpoint"]) and not settings.get("runtime"):
+        settings["runtime"] = runtime_for(total, settings["precision"])
     detector = Detector(**settings)
     classes = {label: detector.classes[label] for label in detector.reported_labels}
     faults: list[BaseException] = []
@@ -90,7 +94,6 @@ def detect(
             finally:
                 drawings.finish_videos()
 
-        total = len(inputs.files) if all(map(format_by_name, inputs.files)) else None
         results = tqdm(_results(detector, inputs, faults), total=total, unit="image", disable=None)
         try:
             with in_background(write) as write_later:

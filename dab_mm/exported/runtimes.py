@@ -21,6 +21,7 @@ Shapes = dict[str, tuple[int, ...]]
 NetworkLoader = Callable[..., Network]  # `load_network`, short of its `extra_` arguments
 
 RUNTIMES = ("openvino", "onnxruntime")  # the faster first
+_FEW_IMAGES = 4  # OpenVINO starts about one image's time later, and then saves a tenth of each
 _FEWEST_REPEATS = 16  # about so many calls win back the time of compiling
 _ALWAYS_CHANGING = "previous_centres"  # this input of TransCenter has a row for each track
 _CACHED_KERNELS = 300  # by default, images of ever new sizes fill gigabytes
@@ -66,6 +67,12 @@ def load_network(
 def require_finite(*outputs: np.ndarray) -> None:
     if not all(np.isfinite(output).all() for output in outputs):
         raise FloatingPointError("the model's outputs are not finite")
+
+
+def runtime_for(num_images: int, precision: str) -> str | None:
+    """ONNX Runtime, if its quicker start outweighs OpenVINO's speed. None leaves the usual one."""
+    is_short_job = num_images <= _FEW_IMAGES and precision == "fp32"
+    return "onnxruntime" if is_short_job and find_spec("onnxruntime") else None
 
 
 def _choose_runtime(path: Path, runtime: str | None, device: str) -> str:
