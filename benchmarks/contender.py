@@ -4,6 +4,8 @@ It imports dab-mm and the other benchmarks from the current folder, which may be
 """
 
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import chain
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -16,18 +18,20 @@ import harness
 
 # isort: split
 import detectors
-import exports
 import interfaces
 import operators
 import scoring
 import transcenter
 import transcenter_v2
 
+# Another checkout may have no rows for exported models.
+exports = import_module("exports") if find_spec("exports") else None
+
 
 def all_rows(folder: Path) -> list[harness.Row]:
     rows = chain(
         detectors.rows(folder),
-        exports.rows(folder),
+        exports.rows(folder) if exports else (),
         transcenter.rows(),
         transcenter_v2.rows(),
         operators.rows(),

@@ -4,8 +4,6 @@ Inference goes from pixels to scored boxes, and a training step is forward, loss
 Unless a row says so, dropout and DINO's noise are off, so that losses can be compared.
 """
 
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
@@ -25,6 +23,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from dab_mm import load_model
+from dab_mm.cli import main
 from dab_mm.compat.telemetry import import_without_telemetry
 from dab_mm.config_files import read_config
 from dab_mm.data.config_parts import dicts_in
@@ -124,8 +123,7 @@ def checkpoint(model: str, folder: Path) -> Path:
 def exported(model: str, folder: Path) -> Path:
     """That checkpoint, as ``dab-mm export`` writes it."""
     if not (path := folder / f"{model}.onnx").exists():
-        command = sys.executable, "-m", "dab_mm", "export", checkpoint(model, folder), path
-        subprocess.run(command, check=True, capture_output=True)
+        in_own_process(main, ["export", str(checkpoint(model, folder)), str(path)])
     return path
 
 

@@ -287,6 +287,28 @@ def test_the_runtime_that_is_installed_is_used(exports, monkeypatch):
         Detector(exports(NAME), runtime="openvino")
 
 
+def test_a_few_pictures_go_to_the_runtime_that_starts_sooner(
+    exports, shapes, tmp_path, monkeypatch
+):
+    chosen = []
+
+    def load(path, runtime, *settings, **tensors):
+        chosen.append(runtime)
+        return load_network(path, "onnxruntime", **tensors)
+
+    monkeypatch.setattr("dab_mm.apis.predictor.load_network", load)
+    picture = shapes / "images/val_0.png"
+    runs = (
+        [picture],
+        [picture.parent],
+        [picture, "--precision=bf16"],
+        [picture, "--runtime=openvino"],
+    )
+    for number, arguments in enumerate(runs):
+        main(["detect", *map(str, [exports(NAME), *arguments]), f"--out={tmp_path}/{number}"])
+    assert chosen == ["onnxruntime", None, None, "openvino"]
+
+
 @given(st.lists(st.integers(1, 70), min_size=1, max_size=40))
 def test_shapes_are_seldom_compiled_for_and_a_lasting_one_always_is(run_lengths):
     shapes = [dict(images=(side,)) for side, count in enumerate(run_lengths) for _ in range(count)]
