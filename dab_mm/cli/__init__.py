@@ -1,17 +1,14 @@
 """The ``dab-mm`` command. Heavy imports wait until a command runs, so that ``--help`` is quick."""
 
 import argparse
-import atexit
-import gc
 import sys
 from collections.abc import Sequence
-from functools import cache
 
 from dab_mm.cli import convert, demo, detect, evaluate, export, running, stock, track
 from dab_mm.cli.signals import exit_status, sigterm_as_interrupt
 from dab_mm.cli.version import VersionAction
 from dab_mm.compat import require_opencv, require_stack
-from dab_mm.compat.on_import import when_imported
+from dab_mm.compat.frozen_stack import freeze_stack
 from dab_mm.data.urls import without_secrets
 from dab_mm.errors import InputError
 from dab_mm.own_parts import import_parts
@@ -57,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"unrecognized arguments: {' '.join(map(without_secrets, unknown))}")
     try:
         with sigterm_as_interrupt():
-            _keep_stack_from_collector()
+            freeze_stack(owns_process=arguments is None)
             own_parts = getattr(options, "imports", ())
             if own_parts or options.run not in _LIGHT_COMMANDS:
                 require_stack()
@@ -69,10 +66,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(f"dab-mm: {str(error).split('dab_mm.errors.InputError: ')[-1].strip()}")
     except KeyboardInterrupt as interrupt:
         sys.exit(exit_status(interrupt))
-
-
-@cache
-def _keep_stack_from_collector() -> None:
-    """Its modules live as long as the command does, and each search of them would take long."""
-    when_imported("mmdet.datasets", gc.freeze)
-    atexit.register(gc.unfreeze)  # or Triton lists its objects as leaked
