@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, numpy_helper
 from onnxscript.rewriter import rewrite
 from onnxscript.rewriter.rules.common import fuse_batchnorm_into_conv_rule
 
@@ -19,6 +19,7 @@ from dab_mm.errors import InputError
 from dab_mm.exported.calibration import Statistics, calibrate
 from dab_mm.exported.description import Description
 from dab_mm.exported.reading import read_export, read_onnx
+from dab_mm.exported.rewiring import add_outputs
 
 # Without VNNI, a CPU adds pairs of products in 16 bits, which 2 * 255 * 64 just fits.
 MAX_WEIGHT = 64
@@ -58,8 +59,7 @@ def _add_inner_outputs(graph: GraphProto, description: Description) -> None:
     """The tensors that a tracker asks for. Only an output is sure to keep its name and meaning."""
     queries = description.tracking and description.tracking.track_queries
     named = {description.appearance, *((queries.level, queries.features) if queries else ())}
-    for name in sorted(filter(None, named - {output.name for output in graph.output})):
-        graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+    add_outputs(graph, filter(None, named))
 
 
 def _quantisable_convolutions(graph: GraphProto) -> list[NodeProto]:

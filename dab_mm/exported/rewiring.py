@@ -1,7 +1,8 @@
 """Making inputs and outputs of a file's inner tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from dab_mm.exported.reading import read_onnx
 
@@ -14,12 +15,18 @@ def rewired(path: Path, extra_inputs: FreeShapes, extra_outputs: Sequence[str]) 
 
     model = read_onnx(path)
     graph = model.graph
-    outputs = [value.name for value in graph.output]
     for name, shape in extra_inputs.items():
         graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
-    for name in sorted({*extra_outputs} - {*outputs}):
-        graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+    add_outputs(graph, extra_outputs)
     if extra_inputs:
         ends = ([value.name for value in values] for values in (graph.input, graph.output))
         model = utils.Extractor(model).extract_model(*ends)
     return model.SerializeToString()
+
+
+def add_outputs(graph: Any, names: Iterable[str]) -> None:
+    """Make outputs of these float tensors of an `onnx.GraphProto`, unless they already are."""
+    from onnx import TensorProto, helper
+
+    for name in sorted({*names} - {output.name for output in graph.output}):
+        graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
