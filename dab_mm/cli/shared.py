@@ -70,7 +70,7 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     add(
         "--runtime",
         choices=["openvino", "onnxruntime"],
-        help="for an exported .onnx file; default: the first of these that is installed",
+        help="for an exported .onnx file; default: the installed one that suits the job",
     )
     add_import(parser)
 
