@@ -35,6 +35,18 @@ def test_import_is_light_and_is_enough():
     assert result.stdout.split() == expected, result.stderr
 
 
+@pytest.mark.current_stack
+def test_detect_leaves_transformers_unimported_but_importable(checkpoints, shapes, tmp_path):
+    words = "detect", checkpoints("detr_r50"), shapes / "images/val_0.png", "--out", tmp_path
+    result = python(
+        "import sys, importlib.util, dab_mm.cli\n"
+        f"sys.argv[1:] = {list(map(str, words))}\n"
+        "dab_mm.cli.main()\n"
+        "print('transformers' in sys.modules, bool(importlib.util.find_spec('transformers')))"
+    )
+    assert result.stdout.split()[-2:] == ["False", "True"], result.stderr
+
+
 def test_config_with_a_stock_base_loads_before_any_import():
     result = python(
         "from mmengine import Config\n"

@@ -9,6 +9,7 @@ from dab_mm.cli.signals import exit_status, sigterm_as_interrupt
 from dab_mm.cli.version import VersionAction
 from dab_mm.compat import require_opencv, require_stack
 from dab_mm.compat.frozen_stack import freeze_stack
+from dab_mm.compat.optional_imports import skip_optional_imports
 from dab_mm.data.urls import without_secrets
 from dab_mm.errors import InputError
 from dab_mm.own_parts import import_parts
@@ -54,10 +55,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"unrecognized arguments: {' '.join(map(without_secrets, unknown))}")
     try:
         with sigterm_as_interrupt():
-            freeze_stack(owns_process=arguments is None)
+            owns_process = arguments is None
+            freeze_stack(owns_process)
             own_parts = getattr(options, "imports", ())
             if own_parts or options.run not in _LIGHT_COMMANDS:
                 require_stack()
+            elif owns_process:
+                skip_optional_imports()
             require_opencv()
             import_parts(own_parts)
             options.run(options)
