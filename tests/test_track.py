@@ -191,6 +191,13 @@ def test_inputs_that_are_unusable(checkpoints, tmp_path):
     assert length_and_rate(clip)[0] == 7
 
 
+@pytest.mark.parametrize("flag", ["--tile", "--short-side"])
+def test_ready_detections_refuse_a_flag_that_would_change_the_search(flag, tmp_path):
+    (tmp_path / "det.txt").write_text(GAPPY)
+    with pytest.raises(SystemExit, match=f"det.txt: is not a model, .*{flag}"):
+        run("track", tmp_path / "det.txt", film(tmp_path / "a.mp4"), flag, 320, "--out", tmp_path)
+
+
 def test_help_imports_nothing_heavy_and_version_names_the_stack():
     code = "import sys, dab_mm.cli\ntry: dab_mm.cli.main(['--help'])\nfinally: print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -62,6 +62,8 @@ def track(
 def _open_tracker(checkpoint: str, **settings: Any) -> AnyTracker:
     if Path(checkpoint).suffix.lower() not in READERS:
         return ModelTracker(checkpoint, **settings)
+    if settings.get("tile") or settings.get("short_side"):
+        raise InputError(f"{checkpoint}: is not a model, which --tile and --short-side are for")
     of_tracker = {name: value for name, value in settings.items() if name not in _OF_MODELS}
     return ReadyDetections(Path(checkpoint), **of_tracker)
 
