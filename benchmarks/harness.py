@@ -10,6 +10,7 @@ import resource
 import sys
 import time
 import timeit
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -154,5 +155,12 @@ def _require_agreement(row: Row, outputs: dict[str, list[np.ndarray] | None]) ->
 def print_table(rows: Iterable[Row], steps: int | None) -> None:
     print("| Work | ms | Peak MB | Over floor | Against the fastest peer | Against the others |")
     print("|---|--:|--:|--:|---|---|")
+    failed = []
     for row in rows:
-        print(measure(row, steps), flush=True)
+        try:
+            print(measure(row, steps), flush=True)
+        except Exception:  # the other rows may take an hour, and are still worth having
+            traceback.print_exc()
+            failed.append(row.name)
+    if failed:
+        sys.exit(f"These rows failed: {'; '.join(failed)}")
