@@ -3,6 +3,7 @@
 import json
 import shutil
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from dab_mm.cli import main
 from dab_mm.commands import int8_data
 from dab_mm.commands.int8 import Comparison, export_int8
 from dab_mm.commands.int8_data import Int8Data, choose_data
+from dab_mm.data.mot_sequences import read_sequences
 from dab_mm.errors import InputError
 from dab_mm.exported.description import Description, Preprocessing
 from dab_mm.exported.runtimes import RUNTIMES, load_network
@@ -156,6 +158,33 @@ def test_no_image_is_both_calibrated_on_and_scored(data, part, counts, request):
     assert not scored_images(chosen) & set(map(str, chosen.calibration))
     if not part:
         assert all("train" in str(path.parts[-4:]) for path in chosen.calibration)
+
+
+def test_cocovid_is_scored_as_the_same_clip_in_motchallenges_format(
+    checkpoints, moving_shapes, tmp_path
+):
+    folder = shutil.copytree(moving_shapes / "val/c", tmp_path / "c")
+    (clip,) = read_sequences(folder)
+    images = [
+        dict(id=frame, frame_id=frame, video_id=1, file_name=f"img1/{Path(image).name}")
+        for frame, image in zip(clip.frames, clip.images, strict=True)
+    ]
+    boxes = [
+        dict(id=id, image_id=frame, instance_id=track, category_id=category, bbox=box.tolist())
+        for id, (frame, track, category, box) in enumerate(
+            clip.truth[["frame", "id", "category", "box"]].tolist()
+        )
+    ]
+    categories = [dict(id=id, name=name) for id, name in clip.info.class_names.items()]
+    contents = dict(images=images, annotations=boxes, categories=categories)
+    labels = folder / "clip.json"
+    labels.write_text(json.dumps(contents | dict(videos=[dict(id=1, name="c")])))
+
+    found, expected = choose_data(labels), choose_data(folder)
+    assert found.calibration == expected.calibration
+    assert scored_images(found) == scored_images(expected)
+    model = str(checkpoints("transcenter_demo"))
+    assert found.score(model, None) == expected.score(model, None)
 
 
 @pytest.mark.parametrize(("data", "num_scorable"), [("shapes", 4), ("moving_shapes", 8)])

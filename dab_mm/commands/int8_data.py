@@ -14,6 +14,7 @@ from dab_mm.commands.score_detections import score_detections
 from dab_mm.commands.score_model import detected_rows
 from dab_mm.data import mot_file
 from dab_mm.data.clip import Classes, Clip
+from dab_mm.data.coco_clips import has_tracks, read_coco_clips
 from dab_mm.data.coco_file import CocoFile
 from dab_mm.data.folders import check_sequence_labels, find_sequence_splits, find_splits
 from dab_mm.data.frames import Footage, Frame
@@ -43,17 +44,20 @@ class Int8Data(NamedTuple):
 def choose_data(data: Path) -> Int8Data:
     """`data` is anything that ``dab-mm train --data`` takes."""
     with reading_once():
-        if splits := find_sequence_splits(data.absolute()):
+        if folders := find_sequence_splits(data.absolute()):
             check_sequence_labels(data)
-            return _from_sequences(data, splits)
-        return _from_images(data)
+            return _from_clips(data, folders, read_sequences)
+        splits = find_splits(data)
+        files = {name: CocoFile(split.annotations, split.name) for name, split in splits.items()}
+        if all(map(has_tracks, files.values())):
+            return _from_clips(data, files, read_coco_clips)
+        return _from_images(data, files.get("train"))
 
 
-def _from_images(data: Path) -> Int8Data:
-    train = find_splits(data).get("train")
+def _from_images(data: Path, train: CocoFile | None) -> Int8Data:
     truth = read_truth(data, None if train else 0)
     scorable = {truth.image_path(id): id for id in truth.imgs}
-    training = CocoFile(train.annotations, train.name) if train else truth
+    training = train or truth
     if unscored := sorted(set(map(training.image_path, training.imgs)) - scorable.keys()):
         calibration = _spread(unscored, MAX_CALIBRATED)
     elif len(scorable) > 1:  # a single set gives up a quarter of its images at most
@@ -65,12 +69,12 @@ def _from_images(data: Path) -> Int8Data:
     return Int8Data(calibration, partial(_score_images, truth), len(truth.imgs), len(ids))
 
 
-def _from_sequences(data: Path, splits: dict[str, Path]) -> Int8Data:
+def _from_clips(data: Path, splits: dict[str, T], read: Callable[[T], list[Clip]]) -> Int8Data:
     """As in training, the two halves of each clip stand in for splits that the data lacks."""
     if {"train", "val"} <= splits.keys():
-        training, scorable = read_sequences(splits["train"]), read_sequences(splits["val"])
+        training, scorable = read(splits["train"]), read(splits["val"])
     else:
-        clips = read_sequences(next(iter(splits.values())))
+        clips = read(next(iter(splits.values())))
         training = [_excerpt(clip, slice(len(clip.frames) // 2)) for clip in clips]
         scorable = [_excerpt(clip, slice(len(clip.frames) // 2, None)) for clip in clips]
     frames = [Path(image) for clip in training for image in clip.images]

@@ -14,6 +14,12 @@ from dab_mm.errors import InputError
 MIN_VISIBLE_IOU = 0.1  # CrowdHuman: of a person's visible box with the full one
 
 
+def has_tracks(coco: CocoFile) -> bool:
+    """Whether all images are frames of videos, and some boxes have ids."""
+    are_frames = all("video_id" in image for image in coco.imgs.values())
+    return are_frames and any("instance_id" in box for box in coco.anns.values())
+
+
 def read_coco_clips(coco: CocoFile) -> list[Clip]:
     """An image without a `video_id` is a still."""
     annotations = Path(coco.path)
