@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import dab_mm
 from dab_mm.layers import ResNet
-from dab_mm.ops.backends import Backend, choose_backend
+from dab_mm.ops.backends import HAS_BFLOAT16, Backend, choose_backend
 from dab_mm.ops.cpu import support
 from dab_mm.ops.cuda.resnet import resnet_features
 from dab_mm.ops.folding import scale_and_shift
@@ -59,6 +59,23 @@ def test_each_view_of_a_weight_is_kept_apart_and_a_computed_one_not_at_all(monke
             for matrix in *weight.chunk(2), weight[:256].T, factor * weight:
                 assert_close(linear(x, matrix), F.linear(x, matrix), rtol=1e-4, atol=1e-4)
     assert len(cache) == 3
+
+
+@needs_fast_path
+@pytest.mark.skipif(not HAS_BFLOAT16, reason="needs a CPU with bfloat16")
+def test_bfloat16_gives_the_same_results_with_prepared_weights(resnet, monkeypatch):
+    monkeypatch.setattr(support, "USE_OWN_PRODUCT", True)
+    images, tokens = torch.randn(1, 3, 48, 64), torch.randn(100, 256)
+    weight, cache = nn.Parameter(torch.randn(512, 256)), {}
+
+    def outputs(cache):
+        with inference_with(cache), torch.autocast("cpu", torch.bfloat16):
+            return [output.float() for output in (*resnet(images), linear(tokens, weight))]
+
+    for _ in range(2):  # the second call reuses them
+        for found, expected in zip(outputs(cache), outputs(None), strict=True):
+            assert (found - expected).norm() < 0.02 * expected.norm()
+    assert cache
 
 
 def test_a_weight_is_prepared_once_for_a_form_and_only_in_inference():
