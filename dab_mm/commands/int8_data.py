@@ -16,7 +16,7 @@ from dab_mm.data import mot_file
 from dab_mm.data.clip import Classes, Clip
 from dab_mm.data.coco_clips import has_tracks, read_coco_clips
 from dab_mm.data.coco_file import CocoFile
-from dab_mm.data.folders import check_sequence_labels, find_sequence_splits, find_splits
+from dab_mm.data.folders import Split, check_sequence_labels, find_sequence_splits, find_splits
 from dab_mm.data.frames import Footage, Frame
 from dab_mm.data.images import read_image
 from dab_mm.data.mot_sequences import read_sequences
@@ -48,16 +48,19 @@ def choose_data(data: Path) -> Int8Data:
             check_sequence_labels(data)
             return _from_clips(data, folders, read_sequences)
         splits = find_splits(data)
-        files = {name: CocoFile(split.annotations, split.name) for name, split in splits.items()}
-        if all(map(has_tracks, files.values())):
-            return _from_clips(data, files, read_coco_clips)
-        return _from_images(data, files.get("train"))
+        if has_tracks(_labels_of(next(iter(splits.values())))):
+            return _from_clips(data, splits, lambda split: read_coco_clips(_labels_of(split)))
+        return _from_images(data, splits.get("train"))
 
 
-def _from_images(data: Path, train: CocoFile | None) -> Int8Data:
+def _labels_of(split: Split) -> CocoFile:
+    return CocoFile(split.annotations, split.name)
+
+
+def _from_images(data: Path, train: Split | None) -> Int8Data:
     truth = read_truth(data, None if train else 0)
     scorable = {truth.image_path(id): id for id in truth.imgs}
-    training = train or truth
+    training = _labels_of(train) if train else truth
     if unscored := sorted(set(map(training.image_path, training.imgs)) - scorable.keys()):
         calibration = _spread(unscored, MAX_CALIBRATED)
     elif len(scorable) > 1:  # a single set gives up a quarter of its images at most
