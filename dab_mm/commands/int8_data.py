@@ -21,7 +21,7 @@ from dab_mm.data.frames import Footage, Frame
 from dab_mm.data.images import read_image
 from dab_mm.data.mot_sequences import read_sequences
 from dab_mm.data.reading import reading_once
-from dab_mm.data.splits import read_truth
+from dab_mm.data.splits import read_split, read_truth
 from dab_mm.errors import InputError
 from dab_mm.evaluation.coco_scores import COCO_MAX_DETECTIONS
 from dab_mm.evaluation.joined_tracks import TrackFile, join_tracks
@@ -48,19 +48,15 @@ def choose_data(data: Path) -> Int8Data:
             check_sequence_labels(data)
             return _from_clips(data, folders, read_sequences)
         splits = find_splits(data)
-        if has_tracks(_labels_of(next(iter(splits.values())))):
-            return _from_clips(data, splits, lambda split: read_coco_clips(_labels_of(split)))
+        if has_tracks(read_split(next(iter(splits.values())))):
+            return _from_clips(data, splits, lambda split: read_coco_clips(read_split(split)))
         return _from_images(data, splits.get("train"))
-
-
-def _labels_of(split: Split) -> CocoFile:
-    return CocoFile(split.annotations, split.name)
 
 
 def _from_images(data: Path, train: Split | None) -> Int8Data:
     truth = read_truth(data, None if train else 0)
     scorable = {truth.image_path(id): id for id in truth.imgs}
-    training = _labels_of(train) if train else truth
+    training = read_split(train) if train else truth
     if unscored := sorted(set(map(training.image_path, training.imgs)) - scorable.keys()):
         calibration = _spread(unscored, MAX_CALIBRATED)
     elif len(scorable) > 1:  # a single set gives up a quarter of its images at most

@@ -19,7 +19,7 @@ def training_splits(data: Path, val_share: float | None = None) -> dict[str, Spl
     others = {"test": splits["test"]} if "test" in splits else {}
     if not (val := _held_out(whole, VAL_SHARE if val_share is None else val_share)):
         return {"train": whole, **others}
-    labels = _read(val)
+    labels = read_split(val)
     log_once(
         f"{data} has no separate split to validate on, so {len(labels.imgs)} of its "
         f"{len(labels.whole.imgs)} images are held out. --val-share 0 trains on all"
@@ -50,7 +50,7 @@ def scored_split(data: Path, val_share: float | None = None) -> Split:
 def read_truth(data: Path, val_share: float | None = None) -> CocoFile:
     """The labels of the `scored_split`."""
     with reading_once():
-        return _read(scored_split(data, val_share))
+        return read_split(scored_split(data, val_share))
 
 
 def held_out_note(labels: CocoFile) -> str:
@@ -80,12 +80,12 @@ def _held_out(whole: Split, share: float) -> Split | None:
     if not share:
         return None
     val = whole._replace(name="val", val_share=share)
-    if _read(val).imgs:
+    if read_split(val).imgs:
         return val
     cause = f"fewer than {MIN_IMAGES} of its images have boxes, so none is held out"
     log_once(f"{whole.annotations}: {cause}", WARNING)
     return None
 
 
-def _read(split: Split) -> CocoFile:
+def read_split(split: Split) -> CocoFile:
     return CocoFile(split.annotations, split.name, split.val_share)
