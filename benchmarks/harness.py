@@ -30,7 +30,7 @@ from dab_mm.ops.linear import linear
 
 OURS = "dab-mm"
 SETTLING_SECONDS = 0.2  # a contender's threads keep spinning for a while after its turn
-MIN_STEPS, SECONDS_A_ROW = 2, 30  # after both, a slow row skips its other steps
+SECONDS_A_ROW = 30  # of timed steps, after which a row skips its other ones
 
 Outputs = list[Tensor] | None  # None where there is nothing to compare
 Steps = Iterator[Callable[[], Outputs]]  # what happens between two calls is not timed
@@ -124,7 +124,7 @@ def measure(row: Row, steps: int | None) -> str:
         processes = {name: stack.enter_context(_new_process()) for name in row.contenders}
         for step in range(-row.warm_up, steps or row.steps):
             spent = sum(sum(times[row.warm_up :]) for times in seconds.values())
-            if not steps and step >= MIN_STEPS and spent > SECONDS_A_ROW:
+            if not steps and spent > SECONDS_A_ROW:
                 break
             outputs = {}
             for name, process in processes.items():
