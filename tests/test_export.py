@@ -19,6 +19,9 @@ def session_of(path):
     model = onnx.load(path)
     onnx.checker.check_model(model)
     assert {node.domain for node in model.graph.node} == {""} and not model.functions
+    softmaxes = {node.output[0] for node in model.graph.node if node.op_type == "Softmax"}
+    guarded = {node.input[0] for node in model.graph.node if node.op_type == "IsNaN"}
+    assert not softmaxes & guarded  # or OpenVINO would not fuse attention
     assert b"dab_mm/" not in model.SerializeToString()
     metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
     assert metadata["classes"] == ["circle", "square", "triangle"]

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,9 +47,27 @@ def export_onnx(
             verbose=False,
         )
     assert program is not None
+    _drop_nan_guards(program.model)
     for _ in inner_names:
         program.model.graph.outputs.pop()
     for node in program.model.graph:  # stack traces, with this machine's paths
         node.metadata_props.clear()
     program.model.metadata_props.update(metadata)
     program.save(path, external_data=False)
+
+
+def _drop_nan_guards(model: Any) -> None:
+    """The exporter zeroes the NaNs of masked attention, which keeps OpenVINO from fusing it.
+
+    The mask is a finite number, so only a broken model has NaNs there, and those should show.
+    """
+    from onnxscript.rewriter import RewriteRule, rewrite
+
+    def guarded(op: Any, scores: Any, zero: Any) -> Any:
+        weights = op.Softmax(scores, axis=-1)
+        return op.Where(op.IsNaN(weights), zero, weights)
+
+    def unguarded(op: Any, scores: Any, zero: Any) -> Any:
+        return op.Softmax(scores, axis=-1)
+
+    rewrite(model, [RewriteRule(guarded, unguarded)])
