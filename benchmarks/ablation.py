@@ -89,7 +89,7 @@ def rows(folder: Path) -> dict[str, tuple[Callable[[], Steps], list[str]]]:
         case.name: (partial(detectors.ours, case, folder), kernels)
         for case, kernels in DETECTORS.items()
     }
-    found["TransCenter frame, 640x1088"] = partial(transcenter.our_frames, 50, "fp32", 2), TRACKER
+    found["TransCenter frame, 640x1088"] = partial(transcenter.our_frames, 50, "fp32", 3), TRACKER
     found["TransCenter training, 1 x 320x512"] = transcenter.our_training, TRACKER
     for row in operator_rows():
         if "convolution" in row.name:

@@ -32,7 +32,7 @@ NO_NOISE = Noise(0, 0, 0)
 def rows() -> Iterator[Row]:
     for peaks, precision in ((50, "fp32"), (300, "fp32"), (50, "bf16")):
         half = precision == "bf16"
-        compared = 1 if half else 2  # in bfloat16, nearly equal peaks change places
+        compared = 1 if half else 3  # in bfloat16, nearly equal peaks change places
         yield Row(
             f"TransCenter frame, 640x1088, {peaks} peaks{', bfloat16' * half}",
             {
@@ -66,6 +66,14 @@ def two_frames(size: tuple[int, int]) -> Tensor:
     return torch.randn(2, 1, 3, *size, generator=torch.Generator().manual_seed(0))
 
 
+def frame_outputs(heatmap: Tensor, earlier: Tensor) -> list[Tensor]:
+    """The best cells' scores, the `heatmap`, and the best peak's `earlier` [N, 2] position.
+
+    The other peaks are not compared, because rounding decides them where two cells tie.
+    """
+    return [heatmap.flatten().topk(len(earlier)).values, heatmap, earlier[0]]
+
+
 def our_frames(peaks: int, precision: str, compared: int, device: str = "cpu") -> Steps:
     model = our_model(precision=precision, test_cfg=dict(score_thr=0.0, max_per_img=peaks))
 
@@ -75,7 +83,7 @@ def our_frames(peaks: int, precision: str, compared: int, device: str = "cpu") -
         model.predict(image[None], [TrackDataSample(video_data_samples=[sample])])
         found = sample.pred_instances
         earlier = (found.bboxes[:, :2] + found.bboxes[:, 2:]) / 2 + found.displacements
-        return [found.scores, earlier.sort(0).values / STRIDE][:compared]
+        return frame_outputs(sample.heatmap, earlier / STRIDE)[:compared]
 
     model.to(device)
     return (partial(step, image) for image in cycle(two_frames(FRAME).to(device)))
@@ -89,10 +97,10 @@ def stock_frames(peaks: int, compared: int, device: str = "cpu") -> Steps:
         maps = model(image, image.new_zeros(1, 1, FRAME[0] // STRIDE, FRAME[1] // STRIDE))
         heatmap = maps["heatmap"].sigmoid()
         is_peak = heatmap == torch.max_pool2d(heatmap, 3, 1, 1)
-        scores, best = (heatmap * is_peak).flatten().topk(peaks)
+        best = (heatmap * is_peak).flatten().topk(peaks).indices
         cells = torch.stack([best % heatmap.shape[3], best // heatmap.shape[3]], 1)
         earlier = cells + maps["displacement"].flatten(2)[0, :, best].T
-        return [scores, earlier.sort(0).values][:compared]
+        return frame_outputs(heatmap[0, 0], earlier)[:compared]
 
     return (partial(step, image) for image in cycle(two_frames(FRAME).to(device)))
 
