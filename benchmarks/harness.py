@@ -122,7 +122,7 @@ def measure(row: Row, steps: int | None) -> str:
     seconds: dict[str, list[float]] = {name: [] for name in row.contenders}
     with ExitStack() as stack:
         processes = {name: stack.enter_context(_new_process()) for name in row.contenders}
-        for step in range(-row.warm_up, steps or row.steps):
+        for _ in range(row.warm_up + (steps or row.steps)):
             spent = sum(sum(times[row.warm_up :]) for times in seconds.values())
             if not steps and spent > SECONDS_A_ROW:
                 break
